@@ -1,0 +1,1 @@
+"""The S³-Match network: pyramid, attention, keypoints and descriptors. No I/O and no losses."""

@@ -1,0 +1,1 @@
+"""Label-free training. Inference never imports this package."""

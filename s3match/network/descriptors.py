@@ -1,0 +1,34 @@
+"""Multi-scale descriptors: samples of every pyramid level at a keypoint, concatenated and projected."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from s3match.network.pyramid import STRIDES
+
+
+def sample(level: Tensor, points: Tensor, stride: int) -> Tensor:
+    """Bilinear samples (B, N, C) of a level (B, C, h, w) at `points` (B, N, 2), given in input pixels."""
+    batch, channels, height, width = level.shape
+    x, y = ((points + 0.5) / stride - 0.5).unbind(-1)
+    x, y = x.clamp(0, width - 1), y.clamp(0, height - 1)
+    left, top = x.long(), y.long()
+    right, bottom = (left + 1).clamp_max(width - 1), (top + 1).clamp_max(height - 1)
+    first = torch.arange(batch, device=level.device)[:, None, None] * (height * width)
+    index = first + torch.stack([row * width + column for row in (top, bottom) for column in (left, right)], -1)
+    u, v = x - left, y - top
+    weights = torch.stack([(1 - u) * (1 - v), u * (1 - v), (1 - u) * v, u * v], -1).to(level.dtype)
+    # Whole rows of a channels-last level are read at once, which grid_sample cannot do.
+    corners = level.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
+    return (corners.view(*index.shape, channels) * weights[..., None]).sum(2)
+
+
+class DescriptorHead(nn.Module):
+    def __init__(self, channels: int, hidden: int, size: int) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.Linear(channels, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, size))
+
+    def forward(self, levels: list[Tensor], points: Tensor) -> Tensor:
+        """Unit descriptors (B, N, size)."""
+        samples = [sample(level, points, stride) for level, stride in zip(levels, STRIDES, strict=True)]
+        return F.normalize(self.project(torch.cat(samples, -1)).float(), dim=-1)

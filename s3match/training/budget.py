@@ -1,0 +1,127 @@
+"""A seeded, resumable optimisation loop with a budget of time or steps, for any model."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from s3match.storage import atomic
+
+HOLD = 0.4  # share of the run at the full learning rate, which then falls linearly to zero
+WARM_UP = 30  # steps
+REPORTS = 24  # validations and checkpoints in a run, at least
+LONGEST_GAP = 240.0  # s between checkpoints
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A run ends after `minutes`, resumed parts included. With `steps` it ends on those, and repeats exactly."""
+
+    minutes: float = 60.0
+    steps: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.minutes > 0 or (self.steps is not None and self.steps < 1):
+            raise ValueError(f"the training budget must be positive, not {self.steps or self.minutes}")
+
+    def progress(self, step: int, seconds: float) -> float:
+        return min(1.0, step / self.steps if self.steps else seconds / 60 / self.minutes)
+
+
+def muon(model: nn.Module, rate: float) -> torch.optim.Optimizer:
+    """Muon with orthogonalised steps of `rate` for matrices and kernels, and AdamW for the rest."""
+    from timm.optim import Muon
+
+    matrices = [p for p in model.parameters() if p.ndim > 1]
+    vectors = [p for p in model.parameters() if p.ndim <= 1]
+    groups = [{"params": matrices, "weight_decay": 0.02}, {"params": vectors, "weight_decay": 0.0}]
+    return Muon(groups, lr=rate, momentum=0.95, nesterov=True, adjust_lr_fn="original", fallback_lr_scale=0.2)
+
+
+def fit(
+    model: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    step_losses: Callable[[np.random.Generator], dict[str, Tensor]],
+    report: Callable[[], dict[str, float]],
+    out: Path,
+    name: str,
+    budget: Budget,
+) -> list[dict[str, float]]:
+    """Minimise the sum of `step_losses`, resuming from OUT/NAME.checkpoint, and return the log.
+
+    Entries of `step_losses` without a gradient are only logged. `report` runs at each checkpoint, with the model in
+    evaluation mode: it saves the weights and returns validation scores.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    checkpoint, rates = out / f"{name}.checkpoint", [group["lr"] for group in optimiser.param_groups]
+    state: dict[str, Any] = {"step": 0, "seconds": 0.0, "log": []}
+    if checkpoint.exists():
+        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        model.load_state_dict(state.pop("model"))
+        optimiser.load_state_dict(state.pop("optimiser"))
+    torch.set_flush_denormal(True)  # softmax gradients underflow, and a CPU is very slow on denormal numbers
+    start, recent = time.monotonic() - state["seconds"], defaultdict(list)
+    progress = reported = budget.progress(state["step"], state["seconds"])
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with tqdm(desc=name, total=1.0, initial=progress, bar_format=layout, mininterval=1) as bar:
+        while progress < 1:
+            share = min((state["step"] + 1) / WARM_UP, 1.0) * min(1.0, (1 - progress) / (1 - HOLD))
+            for group, rate in zip(optimiser.param_groups, rates, strict=True):
+                group["lr"] = rate * share
+            rng = np.random.default_rng([budget.seed, state["step"]])
+            torch.default_generator.manual_seed(int(rng.integers(2**31)))
+            model.train()
+            for key, value in _descend(model, optimiser, step_losses(rng)).items():
+                recent[key].append(value)
+            state["step"] += 1
+            seconds = time.monotonic() - start
+            progress = budget.progress(state["step"], seconds)
+            bar.update(progress - bar.n)
+            if progress == 1 or progress - reported >= 1 / REPORTS or seconds - state["seconds"] > LONGEST_GAP:
+                model.eval()
+                with torch.no_grad():
+                    scores = report()
+                means = {key: float(np.mean(values)) for key, values in recent.items()}
+                state["log"].append({"step": state["step"], "minutes": seconds / 60, **means, **scores})
+                state["seconds"], reported = seconds, progress
+                with atomic(checkpoint) as temporary:
+                    torch.save({**state, "model": model.state_dict(), "optimiser": optimiser.state_dict()}, temporary)
+                _write_log(state["log"], out, name)
+                bar.set_postfix(loss=means["loss"], **scores)
+                recent.clear()
+    torch.set_flush_denormal(False)
+    model.eval()
+    return state["log"]
+
+
+def _descend(model: nn.Module, optimiser: torch.optim.Optimizer, terms: dict[str, Tensor]) -> dict[str, float]:
+    loss = torch.stack([term for term in terms.values() if term.requires_grad]).sum()
+    optimiser.zero_grad()
+    loss.backward()
+    if nn.utils.clip_grad_norm_(model.parameters(), 5.0).isfinite():
+        optimiser.step()
+    return {key: value.item() for key, value in {"loss": loss, **terms}.items()}
+
+
+def _write_log(log: list[dict[str, float]], out: Path, name: str) -> None:
+    from matplotlib.figure import Figure
+
+    with atomic(out / f"{name}.log.json") as temporary:
+        temporary.write_text(json.dumps(log, indent=1))
+    figure = Figure(figsize=(8, 5))
+    axes = figure.subplots()
+    for key in list(log[-1])[2:]:
+        axes.plot([row["step"] for row in log], [row.get(key, np.nan) for row in log], label=key)
+    axes.set(xlabel="step", yscale="log")
+    axes.legend()
+    with atomic(out / f"{name}.curves.png") as temporary:
+        figure.savefig(temporary)

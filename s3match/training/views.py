@@ -1,0 +1,101 @@
+"""Random views of a photo, each with its own homography and lighting. The homographies are the only supervision."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+
+@dataclass(frozen=True)
+class Distortion:
+    """The most by which each of two views departs from their common frame."""
+
+    zoom: float = 1.4
+    turn: float = 20.0  # degrees
+    stretch: float = 1.5
+    perspective: float = 0.3  # change of depth across the view
+    shift: float = 0.22  # of the view's side
+
+
+def _rotation(degrees: float) -> np.ndarray:
+    return np.vstack([cv2.getRotationMatrix2D((0, 0), degrees, 1), [0, 0, 1]])
+
+
+def _translation(x: float, y: float) -> np.ndarray:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], float)
+
+
+def _factor(rng: Generator, most: float) -> float:
+    return float(most ** rng.uniform(-1, 1))
+
+
+def random_homographies(rng: Generator, shape: tuple[int, ...], size: int, most: Distortion) -> np.ndarray:
+    """Two maps (2, 3, 3) from a photo to square views that overlap, mostly by about a half."""
+    height, width = shape[:2]
+    zoom = 0.9 * _factor(rng, 1.35) * max(1.0, 1.2 * size / min(height, width))
+    margin = min(0.6 * size / zoom, height / 2, width / 2)
+    centre = rng.uniform([margin, margin], [width - margin, height - margin])
+    common = np.diag([zoom * rng.choice([-1, 1]), zoom, 1]) @ _translation(*-centre)
+    if rng.random() < 0.15:
+        common = _rotation(rng.uniform(0, 360)) @ common
+    # Views are moved well apart, or the network learns position from the padding.
+    shift = rng.uniform(-1, 1, 2) * most.shift * size * (2 if rng.random() < 0.15 else 1)
+    homographies = []
+    for side in (-0.7, 0.7):
+        # Cameras mostly move sideways, which foreshortens near the horizontal.
+        axis = _rotation(rng.normal(0, 25) if rng.random() < 0.6 else rng.uniform(0, 180))
+        stretch = _factor(rng, most.stretch) ** 0.5
+        view = axis.T @ np.diag([stretch, 1 / stretch, 1] * np.array([*[_factor(rng, most.zoom)] * 2, 1])) @ axis
+        view = _rotation(rng.uniform(-1, 1) * most.turn * rng.choice([0.3, 1, 1])) @ view
+        tilt = np.eye(3)
+        tilt[2, :2] = rng.uniform(-1, 1, 2) * most.perspective / size
+        homographies.append(_translation(size / 2, size / 2) @ tilt @ view @ _translation(*side * shift) @ common)
+    return np.stack(homographies)
+
+
+def warp(rng: Generator, photo: np.ndarray, homography: np.ndarray, size: int) -> np.ndarray:
+    """A grey view (size, size) in 0-1, with a random weighting of the colours. The photo is mirrored at its edges."""
+    if abs(np.linalg.det(homography[:2, :2] / homography[2, 2])) < 0.45 and rng.random() < 0.8:
+        photo = cv2.GaussianBlur(photo, (3, 3), 0.7)
+    colour = cv2.warpPerspective(photo, homography, (size, size), borderMode=cv2.BORDER_REFLECT_101)
+    return cv2.transform(colour.astype(np.float32), rng.dirichlet([2.0, 3.5, 1.5])[None] / 255)
+
+
+def _smooth_field(rng: Generator, size: int, cells: int) -> np.ndarray:
+    return cv2.resize(rng.standard_normal((cells, cells), np.float32), (size, size), interpolation=cv2.INTER_CUBIC)
+
+
+def relight(rng: Generator, view: np.ndarray) -> np.ndarray:
+    """Shading, shadows, exposure, blur, noise and compression."""
+    size = len(view)
+    light = _smooth_field(rng, size, int(rng.integers(2, 7))) * rng.uniform(0, 0.35)
+    if rng.random() < 0.4:
+        edge = _smooth_field(rng, size, int(rng.integers(3, 14))) - rng.uniform(0, 1)
+        light -= np.clip(edge * rng.uniform(4, 40), 0, 1) * rng.uniform(0.2, 1.0)
+    view = cv2.pow(np.clip(view * np.exp(light + rng.uniform(-0.4, 0.3)), 1e-4, 1), _factor(rng, 1.8))
+    if rng.random() < 0.25:
+        view = view.mean() + (view - view.mean()) * rng.uniform(0.3, 1)
+    blur = rng.random()
+    if blur < 0.25:
+        view = cv2.GaussianBlur(view, (0, 0), rng.uniform(0.4, 1.6))
+    elif blur < 0.37:
+        x, y = (int(step) for step in rng.integers(-4, 5, 2))
+        streak = cv2.line(np.zeros((9, 9), np.float32), (4 - x, 4 - y), (4 + x, 4 + y), (1.0,))
+        streak += streak[::-1, ::-1]  # symmetric, so that the blur moves nothing
+        view = cv2.filter2D(view, -1, streak / streak.sum())
+    elif blur < 0.5:
+        view = view + (view - cv2.GaussianBlur(view, (0, 0), 1.0)) * rng.uniform(0, 1.5)
+    view = view + (rng.random(view.shape, np.float32) - 0.5) * 0.09 * rng.random() ** 3
+    pixels = (np.clip(view, 0, 1) * 255 + 0.5).astype(np.uint8)
+    if rng.random() < 0.3:
+        encoded = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(30, 90))])[1]
+        pixels = np.asarray(cv2.imdecode(encoded, cv2.IMREAD_GRAYSCALE))
+    return pixels.astype(np.float32) / 255
+
+
+def random_pair(rng: Generator, photo: np.ndarray, size: int, most: Distortion) -> tuple[np.ndarray, np.ndarray]:
+    """Two views (2, size, size) of an RGB photo, and the homography from the first to the second."""
+    to_a, to_b = homographies = random_homographies(rng, photo.shape, size, most)
+    views = [relight(rng, warp(rng, photo, homography, size)) for homography in homographies]
+    return np.stack(views), (to_b @ np.linalg.inv(to_a)).astype(np.float32)

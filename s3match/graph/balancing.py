@@ -5,61 +5,103 @@ Scaling the rows and columns of S to equal sums weakens the edges that resemble 
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator
 
-from s3match.graph.association import AssociationGraph, gather
+from s3match.graph.affinity import BLOCK, DENSE_SHARE, Affinity, DenseAffinity, SparseAffinity
 
-Product = Callable[[Tensor], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
 
-CANDIDATE_SLACK = 2.0  # in units of a perfect similarity, 1
-CANDIDATE_ROUNDS = 3
+Vector = TypeVar("Vector", "Tensor", NDArray)
+
+ROUNDS = 3
+# Slack is in units of a perfect similarity, 1.
+PARTIAL_SLACK = 2.0  # where each edge is compared with few others
+FULL_SLACK = 1e-15  # where it is compared with many: only keeps the weights finite
 
 
 def balancing_weights(
-    times: Product, transposed_times: Product, start: Tensor, rounds: int, slack: float
-) -> tuple[Tensor, Tensor]:
-    """The weights D and D' of step 2, for an S given by its products with a vector. `start` is the first D'.
+    times: Callable[[Vector], Vector],
+    transposed_times: Callable[[Vector], Vector],
+    ones: Vector,
+    slack: float,
+    rounds: int = ROUNDS,
+) -> tuple[Vector, Vector]:
+    """The weights D and D' of step 2, for an S given by its products with a vector shaped like `ones`.
 
     `slack` is added to every sum. Without it, an edge compared with only one other gets similarity 1, however unlike
     the two are.
     """
-
-    def reciprocal(sums: Tensor) -> Tensor:
-        return (sums + slack).reciprocal_().nan_to_num_(posinf=0.0)
-
-    columns = start
+    columns = ones / max(slack, 1.0)
     for _ in range(rounds):
-        rows = reciprocal(times(columns))
-        columns = reciprocal(transposed_times(rows))
+        rows = 1 / (times(columns) + slack)
+        columns = 1 / (transposed_times(rows) + slack)
     return rows, columns
 
 
-def sum_by(values: Tensor, index: Tensor, size: int) -> Tensor:
-    """Sums (P, size) of the `values` (P, N) that share an `index` (P, N)."""
-    return values.new_zeros(len(values), size).scatter_add_(1, index, values)
+def balance_affinity(affinity: Affinity, rounds: int = ROUNDS) -> None:
+    """Steps 1 to 3, in place. S is only ever another way of indexing W's values."""
+    if isinstance(affinity, DenseAffinity):
+        _balance_dense(affinity, rounds)
+    else:
+        _balance_sparse(affinity, rounds)
 
 
-def balance_candidates(graph: AssociationGraph, pairwise: Tensor) -> Tensor:
-    """The balanced form of `pairwise` (P, C, K), whose values lie in [0, 1]."""
-    similarity = pairwise.flatten(1)
-    size = similarity.shape[1]
-    edge_a = _edge_numbers(graph.index_a, graph.neighbours, graph.n_a)
-    edge_b = _edge_numbers(graph.index_b, graph.neighbours, graph.n_b)
-    rows, columns = balancing_weights(
-        lambda weights: sum_by(similarity * weights.gather(1, edge_b), edge_a, size),
-        lambda weights: sum_by(similarity * weights.gather(1, edge_a), edge_b, size),
-        torch.full_like(similarity, 1 / CANDIDATE_SLACK),
-        CANDIDATE_ROUNDS,
-        CANDIDATE_SLACK,
+def _balance_dense(affinity: DenseAffinity, rounds: int) -> None:
+    n_a, n_b = affinity.n_a, affinity.n_b
+    w = affinity.matrix.reshape(n_a, n_b, n_a, n_b)  # i, i', j, j'
+    s = LinearOperator(
+        (n_a**2, n_b**2),
+        matvec=lambda weights: (w @ weights.reshape(n_b, n_b, 1)).sum(1),
+        rmatvec=lambda weights: (weights.reshape(n_a, 1, 1, n_a) @ w).sum(0),
+        dtype=np.float32,
     )
-    return (similarity * rows.gather(1, edge_a) * columns.gather(1, edge_b)).view_as(pairwise)
+    rows, columns = _square_weights(s, w.size, rounds)
+    for block, weights in zip(w, rows.reshape(n_a, n_a), strict=True):
+        block *= weights[:, None]
+        block *= columns.reshape(n_b, 1, n_b)
 
 
-def _edge_numbers(node: Tensor, neighbours: Tensor, n: int) -> Tensor:
-    """A number below C * K for each link (P, C * K), shared by the links that join the same two nodes."""
-    tail, head = node[..., None], gather(node, neighbours)
-    keys, order = (torch.minimum(tail, head) * n + torch.maximum(tail, head)).flatten(1).sort()
-    numbers = (keys.diff(prepend=keys[:, :1]) != 0).cumsum(1)
-    return torch.empty_like(order).scatter_(1, order, numbers)
+def _balance_sparse(affinity: SparseAffinity, rounds: int) -> None:
+    n_a, n_b, w = affinity.n_a, affinity.n_b, affinity.matrix
+    blocks = [slice(start, start + BLOCK) for start in range(0, w.nnz, BLOCK)]
+    edge_a, edge_b = np.empty(w.nnz, np.int32), np.empty(w.nnz, np.int32)
+    for block in blocks:
+        tail, head = w.row[block], w.col[block]
+        tail_a, head_a = tail // n_b, head // n_b
+        edge_a[block] = tail_a * n_a + head_a
+        edge_b[block] = (tail - tail_a * n_b) * n_b + head - head_a * n_b
+    s = sparse.coo_array((w.data, (edge_a, edge_b)), shape=(n_a**2, n_b**2))
+    rows, columns = _square_weights(s, int(np.count_nonzero(w.data)), rounds)
+    for block in blocks:
+        w.data[block] *= rows.take(edge_a[block]) * columns.take(edge_b[block])
+
+
+def _square_weights(s: LinearOperator | sparse.coo_array, entries: int, rounds: int) -> tuple[NDArray, NDArray]:
+    """D and D' once the graph with fewer edges has been given dummy ones, equally like all of the other's.
+
+    Rectangular balancing would instead raise every surplus edge, however unlike any it could be matched to.
+    """
+    transposed = s.T
+    used_a, used_b = s @ np.ones(s.shape[1], np.float32) > 0, transposed @ np.ones(s.shape[0], np.float32) > 0
+    edges_a, edges_b = int(used_a.sum()), int(used_b.sum())
+    if entries < DENSE_SHARE * edges_a * edges_b:
+        return balancing_weights(s.dot, transposed.dot, np.ones(s.shape[1], np.float32), PARTIAL_SLACK, rounds)
+
+    def padded(matrix: LinearOperator | sparse.coo_array, used: NDArray, dummies: int) -> Callable[[NDArray], NDArray]:
+        # The last weight stands for all of a graph's dummies.
+        return lambda weights: np.append(matrix @ weights[:-1] + dummies * weights[-1], weights[:-1][used].sum())
+
+    rows, columns = balancing_weights(
+        padded(s, used_b, max(edges_a - edges_b, 0)),
+        padded(transposed, used_a, max(edges_b - edges_a, 0)),
+        np.ones(s.shape[1] + 1, np.float32),
+        FULL_SLACK,
+        rounds,
+    )
+    return rows[:-1], columns[:-1]

@@ -54,7 +54,7 @@ def compare(family: str, n: int, trials: int) -> NDArray:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[20, 50, 100])
-    parser.add_argument("--total-nodes", type=int, default=500, help="sets the number of problems of each size")
+    parser.add_argument("--total-nodes", type=int, default=1000, help="sets the number of problems of each size")
     args = parser.parse_args(argv)
 
     compare("point sets", 5, 1)  # warms up every solver

@@ -89,8 +89,7 @@ def test_spectral_methods_agree_with_a_dense_eigensolver(n):
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_balancing_makes_edge_similarities_bistochastic_by_scaling_alone(form):
     given_values = np.random.default_rng(0).random((16, 16)) ** 3
-    affinity = read_affinity(form(given_values), 4, 4)
-    balance_affinity(affinity, rounds=30)
+    affinity = balance_affinity(read_affinity(form(given_values), 4, 4), rounds=30)
     before, after = (
         sparse.coo_array(w).toarray().reshape(4, 4, 4, 4).swapaxes(1, 2).reshape(16, 16)
         for w in (given_values, affinity.matrix)
@@ -178,6 +177,15 @@ def test_short_candidate_lists_are_solved():
 def test_no_peer_is_more_accurate_on_noisy_graphs():
     accuracy = graph_peers.compare("n²/10 edges, σ = 2", 20, 3)[:, 0]
     assert accuracy[0] >= accuracy[1:].max() > 0.3
+
+
+def test_polishing_undoes_the_blur_of_balancing_on_point_sets():
+    problems = [point_sets(np.random.default_rng(seed), 20, 0.03) for seed in range(20)]
+    balanced, plain = (
+        sum(objective(p.affinity, solve(p.affinity, 20, 20, balance=balance), 20) for p in problems)
+        for balance in (True, False)
+    )
+    assert balanced == pytest.approx(plain, rel=1e-4)
 
 
 def test_the_figure_is_written(tmp_path, capsys):

@@ -5,6 +5,7 @@ Scaling the rows and columns of S to equal sums weakens the edges that resemble 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -44,15 +45,14 @@ def balancing_weights(
     return rows, columns
 
 
-def balance_affinity(affinity: Affinity, rounds: int = ROUNDS) -> None:
-    """Steps 1 to 3, in place. S is only ever another way of indexing W's values."""
+def balance_affinity(affinity: Affinity, rounds: int = ROUNDS) -> Affinity:
+    """Steps 1 to 3. S is only ever another way of indexing W's values."""
     if isinstance(affinity, DenseAffinity):
-        _balance_dense(affinity, rounds)
-    else:
-        _balance_sparse(affinity, rounds)
+        return replace(affinity, matrix=_balance_dense(affinity, rounds))
+    return replace(affinity, matrix=_balance_sparse(affinity, rounds))
 
 
-def _balance_dense(affinity: DenseAffinity, rounds: int) -> None:
+def _balance_dense(affinity: DenseAffinity, rounds: int) -> NDArray:
     n_a, n_b = affinity.n_a, affinity.n_b
     w = affinity.matrix.reshape(n_a, n_b, n_a, n_b)  # i, i', j, j'
     s = LinearOperator(
@@ -62,12 +62,14 @@ def _balance_dense(affinity: DenseAffinity, rounds: int) -> None:
         dtype=np.float32,
     )
     rows, columns = _square_weights(s, w.size, rounds)
-    for block, weights in zip(w, rows.reshape(n_a, n_a), strict=True):
-        block *= weights[:, None]
-        block *= columns.reshape(n_b, 1, n_b)
+    balanced = np.empty_like(w)
+    for node, weights in enumerate(rows.reshape(n_a, n_a)):
+        np.multiply(w[node], weights[:, None], out=balanced[node])
+        balanced[node] *= columns.reshape(n_b, 1, n_b)
+    return balanced.reshape(affinity.matrix.shape)
 
 
-def _balance_sparse(affinity: SparseAffinity, rounds: int) -> None:
+def _balance_sparse(affinity: SparseAffinity, rounds: int) -> sparse.coo_array:
     n_a, n_b, w = affinity.n_a, affinity.n_b, affinity.matrix
     blocks = [slice(start, start + BLOCK) for start in range(0, w.nnz, BLOCK)]
     edge_a, edge_b = np.empty(w.nnz, np.int32), np.empty(w.nnz, np.int32)
@@ -78,8 +80,10 @@ def _balance_sparse(affinity: SparseAffinity, rounds: int) -> None:
         edge_b[block] = (tail - tail_a * n_b) * n_b + head - head_a * n_b
     s = sparse.coo_array((w.data, (edge_a, edge_b)), shape=(n_a**2, n_b**2))
     rows, columns = _square_weights(s, int(np.count_nonzero(w.data)), rounds)
+    balanced = np.empty_like(w.data)
     for block in blocks:
-        w.data[block] *= rows.take(edge_a[block]) * columns.take(edge_b[block])
+        balanced[block] = w.data[block] * rows.take(edge_a[block]) * columns.take(edge_b[block])
+    return sparse.coo_array((balanced, w.coords), shape=w.shape)
 
 
 def _square_weights(s: LinearOperator | sparse.coo_array, entries: int, rounds: int) -> tuple[NDArray, NDArray]:

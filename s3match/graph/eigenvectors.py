@@ -62,7 +62,7 @@ def optimality_bound(affinity: Affinity, degrees: Degrees) -> float:
     spare_a, spare_b = degrees.spare
     dummies = (1 - spare_a) * degrees.limit_a / degrees.n_b if spare_a else 0
     dummies += (1 - spare_b) * degrees.limit_b / degrees.n_a if spare_b else 0
-    return float(degrees.matches * (1 + dummies) * eigenvalue * affinity.peak)
+    return float(degrees.matches * (1 + dummies) * eigenvalue * affinity.unit)
 
 
 def _grid_projector(degrees: Degrees) -> Callable[[NDArray], NDArray]:

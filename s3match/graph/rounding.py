@@ -6,10 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from s3match.graph.affinity import Affinity
-
-POLISH_STEPS = 30
-
 
 @dataclass(frozen=True)
 class Degrees:
@@ -47,22 +43,3 @@ def assign(scores: NDArray, degrees: Degrees) -> NDArray:
     matching = np.zeros(scores.shape, np.float32)
     matching[rows, columns] = 1
     return matching
-
-
-def ipfp(affinity: Affinity, matching: NDArray, degrees: Degrees) -> tuple[NDArray, float]:
-    """Integer projected fixed point (Leordeanu, Hebert and Sukthankar): a matching no worse, and its xᵀWx."""
-    x, gradient = matching, affinity.times(matching)
-    best, best_value = matching, float(np.vdot(x, gradient))
-    for _ in range(POLISH_STEPS):
-        vertex = assign(gradient, degrees)
-        slope = np.vdot(vertex - x, gradient)
-        if slope <= 1e-4 * best_value:
-            break
-        at_vertex = affinity.times(vertex)
-        value = float(np.vdot(vertex, at_vertex))
-        if value > best_value:
-            best, best_value = vertex, value
-        curvature = np.vdot(vertex - x, at_vertex - gradient)
-        step = 1 if curvature >= -slope else -slope / curvature
-        x, gradient = x + step * (vertex - x), gradient + step * (at_vertex - gradient)
-    return best, best_value

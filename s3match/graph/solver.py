@@ -12,7 +12,8 @@ from s3match.graph.affinity import Affinity, AffinityLike, read_affinity
 from s3match.graph.balancing import balance_affinity
 from s3match.graph.eigenvectors import optimality_bound, smac, spectral_matching
 from s3match.graph.graduated import graduated_assignment
-from s3match.graph.rounding import Degrees, assign, ipfp
+from s3match.graph.polishing import polished_matching
+from s3match.graph.rounding import Degrees, assign
 
 RELAXATIONS: dict[str, Callable[[Affinity, Degrees], NDArray]] = {
     "smac": smac,
@@ -21,7 +22,6 @@ RELAXATIONS: dict[str, Callable[[Affinity, Degrees], NDArray]] = {
     "sdp": semidefinite.semidefinite_relaxation,
 }
 MAX_NODES = 5000
-POLISH_SCHEDULE = np.geomspace(20, 40, 10)  # starts cold enough to remember the relaxation's answer
 
 
 @overload
@@ -61,24 +61,15 @@ def solve(
         raise ValueError(f"unknown method {method!r}; choose from {', '.join(RELAXATIONS)}")
     if method == "sdp" and degrees.n_a * degrees.n_b > semidefinite.MAX_PAIRS:
         raise ValueError(f'method "sdp" has a limit of n_a * n_b = {semidefinite.MAX_PAIRS}; use "smac" for more')
-    weights = read_affinity(affinity, degrees.n_a, degrees.n_b)
-    if weights.peak == 0:
+    given = read_affinity(affinity, degrees.n_a, degrees.n_b)
+    if given.unit == 0:
         matches = np.argwhere(assign(np.zeros((n_a, n_b)), degrees)) if degrees.matches else np.empty((0, 2), np.intp)
         return (matches, 0.0) if return_bound else matches
 
-    bound = optimality_bound(weights, degrees) if return_bound else None
-    if balance:
-        balance_affinity(weights)
+    weights = balance_affinity(given) if balance else given
     scores = RELAXATIONS[method](weights, degrees)
-    matches = np.argwhere(_polish(weights, scores, degrees) if polish else assign(scores, degrees))
-    return matches if bound is None else (matches, bound)
-
-
-def _polish(affinity: Affinity, scores: NDArray, degrees: Degrees) -> NDArray:
-    """The better of two local optima: the one nearest the rounded scores, and one reached by annealing them."""
-    annealed = graduated_assignment(affinity, degrees, scores.clip(min=0), POLISH_SCHEDULE)
-    optima = (ipfp(affinity, assign(start, degrees), degrees) for start in (annealed, scores))
-    return max(optima, key=lambda optimum: optimum[1])[0]
+    matches = np.argwhere(polished_matching(given, weights, scores, degrees) if polish else assign(scores, degrees))
+    return (matches, optimality_bound(given, degrees)) if return_bound else matches
 
 
 def _degrees(n_a: int, n_b: int, limit_a: int | None, limit_b: int | None) -> Degrees:

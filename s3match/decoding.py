@@ -15,6 +15,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from s3match.storage import FilePath
 
 MAX_PIXELS = 500_000_000
+PHOTO_SUFFIXES = frozenset(
+    f".{name}"
+    for name in "jpg jpeg jpe jfif png tif tiff webp avif bmp ppm pgm pnm heic heif jp2".split()  # noqa: SIM905
+)
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
 _pillow_settings = threading.Lock()

@@ -11,11 +11,11 @@ from numpy.random import Generator
 class Distortion:
     """The most by which each of two views departs from their common frame."""
 
-    zoom: float = 1.4
+    zoom: float = 1.45
     turn: float = 20.0  # degrees
-    stretch: float = 1.5
-    perspective: float = 0.3  # change of depth across the view
-    shift: float = 0.22  # of the view's side
+    stretch: float = 1.7
+    perspective: float = 0.35  # change of depth across the view
+    shift: float = 0.18  # of the view's side
 
 
 def _rotation(degrees: float) -> np.ndarray:

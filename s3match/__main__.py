@@ -1,0 +1,3 @@
+from s3match.cli import main
+
+main()

@@ -1,0 +1,70 @@
+"""Retries in warped views: a search for the turn, zoom or tilt of a failed pair, and a second, aligned pass."""
+
+from itertools import product
+
+import numpy as np
+import torch
+
+from s3match.coordinates import rotation
+from s3match.features import Features, View
+from s3match.pairing import Pass
+
+PROBE_SIZE = 400  # px, the longer side of a view in the search
+PROBE_KEYPOINTS = 768
+MOST_TURN, MOST_ZOOM, MOST_STRETCH = 12.0, 1.3, 1.3  # degrees and ratios that count as aligned
+IDENTITY = np.eye(2)
+
+Warps = tuple[np.ndarray, np.ndarray]  # (2, 2) each, of the two images' own views
+
+
+def _tilt(factor: float, degrees: float) -> np.ndarray:
+    """Foreshortening by `factor` along a direction."""
+    return rotation(degrees) @ np.diag([factor**-0.75, factor**0.25]) @ rotation(-degrees)
+
+
+def hypotheses(depth: int) -> list[list[Warps]]:
+    """Warps to try, in rounds from the likeliest to the least likely."""
+
+    def either_side(warps: list[np.ndarray]) -> list[Warps]:
+        return [pair for warp in warps for pair in ((warp, IDENTITY), (IDENTITY, warp))]
+
+    zooms = [(IDENTITY * 0.55, IDENTITY * 2), (IDENTITY * 2, IDENTITY * 0.55)]
+    turns = [(IDENTITY, rotation(degrees)) for degrees in (90, 270, 180, 45, 135, 225, 315)]
+    rounds = [[*zooms, *turns[:3]], [*either_side([_tilt(2.5, 0), _tilt(2.5, 90)]), *turns[3:]]]
+    if depth > 1:
+        tilts = [_tilt(2.5, 45), _tilt(2.5, 135), *(_tilt(5, degrees) for degrees in range(0, 180, 30))]
+        rounds.append([(1.4 * a, 1.4 * b) for a, b in either_side(tilts)])
+        simple = zooms + either_side([_tilt(3, degrees) for degrees in range(0, 180, 45)])
+        rounds.append([(a, turn @ b) for (a, b), (_, turn) in product(simple, turns)])
+    return rounds if depth else []
+
+
+def probe_scale(features: Features) -> float:
+    return min(1.0, PROBE_SIZE / (features.grey.numel() * 4 / 3) ** 0.5)
+
+
+def _own_linear(features: Features, view: View) -> np.ndarray:
+    return (view.to_view @ np.linalg.inv(features.view.to_view))[:2, :2]
+
+
+def typical_map(found: Pass) -> np.ndarray:
+    """The median (2, 2) of the seeds' local maps, between the pass's views."""
+    confidence, linear = found.seeds.confidence[0], found.seeds.linear[0]
+    return torch.median(linear[confidence > 0], 0).values.double().numpy(force=True)
+
+
+def is_aligned(linear: np.ndarray) -> bool:
+    larger, smaller = np.linalg.svd(linear, compute_uv=False)
+    turn = np.degrees(np.arctan2(linear[1, 0] - linear[0, 1], linear.trace()))
+    return bool(
+        abs(turn) < MOST_TURN and larger < MOST_STRETCH * smaller and 1 / MOST_ZOOM**2 < larger * smaller < MOST_ZOOM**2
+    )
+
+
+def aligning_warps(a: Features, b: Features, found: Pass) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The warp that lays the larger view on the smaller, and None for the image that stays as it is."""
+    a_to_b = np.linalg.inv(_own_linear(b, found.view_b)) @ typical_map(found) @ _own_linear(a, found.view_a)
+    area = np.linalg.det(a_to_b)
+    if not 1 / 100 < area < 100 or np.linalg.cond(a_to_b) > 12:
+        return None, None
+    return (a_to_b, None) if area < 1 else (None, np.linalg.inv(a_to_b))

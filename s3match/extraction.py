@@ -1,0 +1,139 @@
+"""From a grey image to its features, and to new descriptions of the same keypoints in a warped view."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from s3match.coordinates import scaling, transform
+from s3match.features import Features, View
+from s3match.images import Grey
+from s3match.network.keypoints import RADIUS, SUPPRESSED, detect, window_offsets
+from s3match.network.model import Network
+from s3match.network.pyramid import STRIDES
+from s3match.settings import Settings
+from s3match.warping import resize, warp
+
+POOL = 1.5  # keypoints kept for each one that a pair uses
+DETAIL_SIZE = 3200  # px, the most that refinement sees
+SMALL_SIZE, MOST_ENLARGEMENT = 512, 3.0  # px; smaller images are enlarged towards it
+MIN_SEPARATION = 2  # px between keypoints of different scales
+MIN_CONTRAST = 2  # grey levels around a keypoint
+
+
+class Encoded(NamedTuple):
+    levels: list[Tensor]
+    to_scale: np.ndarray  # (3, 3) from the view
+    size: torch.Size  # before padding
+
+
+def _working_copies(pixels: np.ndarray, max_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, int]:
+    """The image that the network sees and the map to it; a finer copy if there is one, and its reduction."""
+    height, width = pixels.shape
+    length = min(max(height, width), math.sqrt(2 * height * width))  # a panorama gets the area of a 2:1 photo
+    scale = min(max_size / length, max(1.0, min(MOST_ENLARGEMENT, SMALL_SIZE / length)))
+    reduction = min(math.ceil(length / max(DETAIL_SIZE, max_size * 2)), height, width)
+    if reduction > 1:
+        height, width = height // reduction, width // reduction
+        whole = pixels[: height * reduction, : width * reduction]
+        pixels = cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA)
+    size = max(1, round(width * scale * reduction)), max(1, round(height * scale * reduction))
+    grey = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
+    to_view = scaling(size[0] / width / reduction, size[1] / height / reduction)
+    return grey, to_view, pixels if scale * reduction < 0.8 else None, reduction
+
+
+def _encode(network: Network, image: Tensor, scale: float) -> Encoded:
+    """`image` is (H, W) in 0-1."""
+    scaled, to_scale = resize(image, scale, scale)
+    height, width = scaled.shape
+    padded = F.pad(scaled[None, None], (0, -width % STRIDES[-1], 0, -height % STRIDES[-1]), "replicate")
+    return Encoded(network.unet.encode(padded), to_scale, scaled.shape)
+
+
+def _describe(
+    network: Network,
+    pyramids: Sequence[Encoded],
+    points: Tensor,
+    logits: Tensor,
+    to_view: np.ndarray,
+    side: int,
+) -> View:
+    described = [network.describe(levels[1:], transform(to_scale, points)[None])[0] for levels, to_scale, _ in pyramids]
+    levels, to_coarse, _ = min(pyramids, key=lambda pyramid: pyramid.size.numel())
+    return View(
+        points, logits, torch.stack(described, 1).bfloat16(), levels[-1][0].bfloat16(), to_coarse, to_view, side
+    )
+
+
+def _find_keypoints(
+    network: Network,
+    pyramids: Sequence[Encoded],
+    grey: Tensor,
+    allowed: Tensor | None,
+    count: int,
+) -> tuple[Tensor, Tensor]:
+    """The best points (N, 2) and their logits (N,) over all scales. Where two scales agree, the finer one is kept."""
+    height, width = grey.shape
+    taken = torch.zeros(height * width, dtype=torch.bool, device=grey.device)
+    around, beside = (window_offsets(radius, grey.device) for radius in (MIN_SEPARATION, 1))
+    found = []
+    for levels, to_scale, size in sorted(pyramids, key=lambda pyramid: -pyramid.size.numel()):
+        if min(size) <= 2 * RADIUS:
+            continue
+        mask = None if allowed is None else F.interpolate(allowed[None, None], size, mode="nearest-exact")[0].bool()
+        points, logits = (x[0] for x in detect(network.unet.decode(levels)[:, : size[0], : size[1]], count, mask))
+        points = transform(np.linalg.inv(to_scale), points)
+        centre = points[:, 1].round().long() * width + points[:, 0].round().long()
+        patch = grey.flatten()[(centre[:, None] + 3 * (beside[:, 1] * width + beside[:, 0])).clamp(0, len(taken) - 1)]
+        new = ~taken[centre] & (logits > SUPPRESSED) & (patch.amax(1) - patch.amin(1) >= MIN_CONTRAST)
+        found.append((points[new], logits[new]))
+        taken[(centre[new, None] + around[:, 1] * width + around[:, 0]).clamp(0, len(taken) - 1)] = True
+    if not found:
+        return torch.zeros(0, 2, device=grey.device), torch.zeros(0, device=grey.device)
+    points, logits = (torch.cat(parts) for parts in zip(*found, strict=True))
+    logits, best = logits.topk(min(count, len(logits)))
+    return points[best], logits
+
+
+def is_kept(mask: np.ndarray | None, size: tuple[int, int], points: np.ndarray) -> np.ndarray:
+    """Whether each point (N, 2) lies on a pixel of an image of `size` that `mask` keeps."""
+    pixels = np.nan_to_num(points, nan=-1).round().clip(-1, size).astype(int)
+    kept = ((pixels >= 0) & (pixels < size)).all(1)
+    if mask is not None:
+        kept[kept] = mask[pixels[kept, 1], pixels[kept, 0]]
+    return kept
+
+
+def extract(network: Network, fingerprint: str, image: Grey, settings: Settings) -> Features:
+    device, size = network.unet.stem.weight.device, (image.pixels.shape[1], image.pixels.shape[0])
+    pixels, to_view, detail, reduction = _working_copies(image.pixels, settings.max_size)
+    grey, allowed = torch.from_numpy(pixels).to(device), None
+    if image.mask is not None:
+        shrunk = cv2.resize(image.mask.view(np.uint8), pixels.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+        allowed = torch.from_numpy(shrunk).to(device)
+    unit = grey / 255
+    pyramids = [_encode(network, unit, scale) for scale in settings.scales]
+    points, logits = _find_keypoints(network, pyramids, grey, allowed, int(POOL * settings.max_keypoints))
+    if image.mask is not None:
+        original = transform(np.linalg.inv(to_view), points).numpy(force=True)
+        kept = torch.from_numpy(is_kept(image.mask, size, original)).to(device)
+        points, logits = points[kept], logits[kept]
+    view = _describe(network, pyramids, points, logits, to_view, max(grey.shape))
+    return Features(view, grey, detail, reduction, image.mask, size, fingerprint)
+
+
+def redescribe(
+    network: Network, features: Features, linear: np.ndarray, scales: Sequence[float], count: int | None = None
+) -> View:
+    """The best `count` keypoints of `features`, described again after warping its view by `linear` (2, 2)."""
+    device, view = network.unet.stem.weight.device, features.view
+    image, affine = warp(features.grey.to(device) / 255, linear)
+    points, logits = transform(affine, view.points[:count].to(device)), view.logits[:count].to(device)
+    pyramids = [_encode(network, image, scale) for scale in scales]
+    return _describe(network, pyramids, points, logits, affine @ view.to_view, max(image.shape))

@@ -1,0 +1,94 @@
+"""From a believed pass to final matches: growth, then refinement on the finest pixels that both images have."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from s3match.alignment import typical_map
+from s3match.coordinates import scaling, transform
+from s3match.features import Features
+from s3match.graph.growth import grow
+from s3match.graph.seeds import Seeds, confirm
+from s3match.matches import Found
+from s3match.pairing import SLOT_MULTIPLE, Pass
+from s3match.refinement import align_patches
+from s3match.settings import Settings
+from s3match.warping import resize
+
+MIN_CORRELATION = 0.6
+LONGEST_MOVE = 4.0  # px of the image that refinement sees
+ENOUGH = 30  # matches; with fewer good patches, as in blurred rooms, the others stay unrefined
+
+
+def _compact(seeds: Seeds, multiple: int) -> Seeds:
+    """Without most empty slots, so that later work scales with the matches."""
+    count = -(-max(1, int((seeds.confidence > 0).sum())) // multiple) * multiple
+    kept = seeds.confidence[0].topk(min(count, seeds.confidence.shape[1])).indices
+    return Seeds(*(values[:, kept] for values in seeds))
+
+
+def _grown(found: Pass, rounds: int) -> Seeds:
+    seeds = found.seeds
+    for _ in range(rounds):
+        seeds = _compact(grow(found.a, found.b, _compact(seeds, SLOT_MULTIPLE), found.view_b.side), SLOT_MULTIPLE)
+        seeds = confirm(found.a.points, found.b.points, *seeds[:3])
+    return seeds
+
+
+def _resolutions(features: Features) -> tuple[float, float]:
+    """Samples for each original px, of the network's view and of the finest copy."""
+    coarse = min(1.0, features.view.to_view[0, 0])
+    return coarse, coarse if features.detail is None else 1 / features.reduction
+
+
+def _image_at(features: Features, resolution: float, device: torch.device) -> tuple[Tensor, np.ndarray]:
+    """Pixels at about this many samples for each original px, and the map to them from the original."""
+    image, to_image = features.grey, features.view.to_view
+    if features.detail is not None and resolution > 1.2 * to_image[0, 0]:
+        image, to_image = torch.from_numpy(features.detail), scaling(1 / features.reduction, 1 / features.reduction)
+    image, factor = image.to(device).float(), resolution / to_image[0, 0]
+    if factor > 0.8:
+        return image, to_image
+    image, shrunk = resize(image, factor, factor)
+    return image, shrunk @ to_image
+
+
+def _refine(
+    a: Features, b: Features, points_a: Tensor, points_b: Tensor, linear: Tensor, zoom: float, resolution: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Refined `points_b`, their correlation and their standard error, with a seen at `resolution`.
+
+    Points and `linear` are in the originals' px.
+    """
+    image_a, to_a = _image_at(a, resolution, linear.device)
+    image_b, to_b = _image_at(b, resolution / zoom, linear.device)
+    linear = linear * linear.new_tensor(np.outer(to_b.diagonal()[:2], 1 / to_a.diagonal()[:2]))
+    start = transform(to_b, points_b)
+    moved, correlation, error = align_patches(image_a, transform(to_a, points_a), image_b, start, linear)
+    correlation = torch.where((moved - start).norm(dim=1) < LONGEST_MOVE, correlation, 0)
+    return transform(np.linalg.inv(to_b), moved), correlation, error
+
+
+def finish(a: Features, b: Features, found: Pass, settings: Settings) -> Found:
+    geometric = found.solver != "nearest"
+    seeds = _grown(found, settings.growth_rounds if geometric else 0)
+    index_a, index_b, scores, linear = (values[0, seeds.confidence[0] > 0] for values in seeds)
+    points_a, points_b = (
+        transform(np.linalg.inv(features.view.to_view), features.view.points.to(index.device)[index])
+        for features, index in ((a, index_a), (b, index_b))
+    )
+    kept = torch.ones_like(scores, dtype=torch.bool)
+    if settings.refine and geometric and len(scores):
+        to_a, from_b = found.view_a.to_view[:2, :2], np.linalg.inv(found.view_b.to_view[:2, :2])
+        linear = linear.new_tensor(from_b) @ linear @ linear.new_tensor(to_a)
+        zoom = float(np.clip(abs(np.linalg.det(from_b @ typical_map(found) @ to_a)) ** 0.5, 1e-3, 1e3))
+        coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
+        moved, correlation, error = _refine(a, b, points_a, points_b, linear, zoom, coarse)
+        good = correlation > MIN_CORRELATION
+        if fine > 1.3 * coarse:
+            finer, correlation, _ = _refine(a, b, points_a, moved, linear, zoom, fine)
+            moved = torch.where(correlation[:, None] > MIN_CORRELATION, finer, moved)
+        points_b = torch.where(good[:, None], moved, points_b)
+        kept = good | (good.sum() < ENOUGH)
+    parts = torch.stack([index_a, index_b], 1), points_a, points_b, scores
+    return Found(*(values[kept].numpy(force=True) for values in parts), found.solver)

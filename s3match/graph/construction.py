@@ -1,0 +1,105 @@
+"""From two sets of described points to candidate matches and their association graph."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from s3match.graph.association import AssociationGraph, gather
+from s3match.graph.neighbours import BLOCK, nearest, top_k
+
+PARTNERS = 2  # candidates that each node proposes
+CANDIDATES_PER_NODE = 1.5
+NEIGHBOURS = 16
+NO_MATCH_LOGIT = 12.0  # competes with each node's partners in the dual softmax
+IMPOSSIBLE = -1e4
+
+
+class Nodes(NamedTuple):
+    """One side of P pairs."""
+
+    points: Tensor  # (P, N, 2) px
+    valid: Tensor  # (P, N)
+    scores: Tensor  # (P, N) logits
+    descriptors: Tensor  # (P, N, S, D) at S scales; the product of two is a logit
+    context: Tensor  # (P, N, E) likewise
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Candidate matches, most likely first."""
+
+    graph: AssociationGraph
+    positions: Tensor  # (P, C, 4) as x_a, y_a, x_b, y_b
+    cues: Tensor  # (P, C, 3) logits: of the best pair of scales, of the mean descriptors, and of the contexts
+    log_odds: Tensor  # (P, C, 2) log-probability among the partners of the node in a, and of the node in b
+
+    @property
+    def probability(self) -> Tensor:
+        return self.log_odds.sum(-1).exp() * self.graph.valid
+
+
+def best_scale_logits(a: Tensor, b: Tensor) -> Tensor:
+    """The largest product (...) over all pairs of scales of descriptors (..., S, D)."""
+    return (a.float() @ b.float().mT).flatten(-2).amax(-1)
+
+
+def mean_descriptors(nodes: Nodes) -> Tensor:
+    """One descriptor (P, N, D) for all scales, as long as each of theirs."""
+    return F.normalize(nodes.descriptors.sum(2), dim=-1) * nodes.descriptors[:, :, 0].norm(dim=-1, keepdim=True)
+
+
+def _proposals(own: Tensor, other: Tensor, other_valid: Tensor) -> Tensor:
+    keys = (other * other_valid[..., None]).mT
+    return torch.cat([top_k(block @ keys, PARTNERS) for block in own.split(max(1, BLOCK // keys.shape[2]), 1)], 1)
+
+
+def _log_share(logits: Tensor, node: Tensor, nodes: int) -> Tensor:
+    weights = (logits - NO_MATCH_LOGIT).exp()
+    return (
+        logits - NO_MATCH_LOGIT - weights.new_ones(len(node), nodes).scatter_add(1, node, weights).gather(1, node).log()
+    )
+
+
+def find_candidates(a: Nodes, b: Nodes) -> Candidates:
+    """Each node's best partners, both ways, ranked by dual softmax and joined to their nearest in (x_a, y_a, x_b, y_b).
+
+    Partners are proposed by the mean descriptor, and only those proposed are compared at every pair of scales.
+    """
+    (pairs, n_a), n_b, device = a.valid.shape, b.valid.shape[1], a.valid.device
+    mean_a, mean_b = mean_descriptors(a), mean_descriptors(b)
+    key_a, key_b = torch.cat([mean_a, a.context], -1), torch.cat([mean_b, b.context], -1)
+    from_a = torch.arange(n_a, device=device)[:, None] * n_b + _proposals(key_a, key_b, b.valid)
+    from_b = torch.arange(n_b, device=device)[:, None] + _proposals(key_b, key_a, a.valid) * n_b
+    codes = torch.cat([from_a.flatten(1), from_b.flatten(1)], 1).sort().values
+    index_a, index_b = codes // n_b, codes % n_b
+    first = codes.diff(prepend=codes.new_full((pairs, 1), -1)) > 0
+    valid = first & gather(a.valid, index_a) & gather(b.valid, index_b)
+
+    best = best_scale_logits(gather(a.descriptors, index_a), gather(b.descriptors, index_b))
+    products = gather(key_a, index_a) * gather(key_b, index_b)
+    mean, context = (part.sum(-1).float() for part in products.split([mean_a.shape[2], a.context.shape[2]], -1))
+    logits = torch.where(valid, (best + mean) / 2 + context, IMPOSSIBLE)
+    log_odds = torch.stack([_log_share(logits, index_a, n_a), _log_share(logits, index_b, n_b)], -1)
+
+    kept = log_odds.sum(-1).topk(int(CANDIDATES_PER_NODE * max(n_a, n_b))).indices
+    index_a, index_b, valid, log_odds = (gather(values, kept) for values in (index_a, index_b, valid, log_odds))
+    positions = torch.cat([gather(a.points, index_a), gather(b.points, index_b)], -1)
+    anchors = kept.shape[1] // 2  # the likelier half
+    neighbours = nearest(positions, positions[:, :anchors], valid[:, :anchors], NEIGHBOURS)
+    graph = AssociationGraph(index_a, index_b, valid, neighbours, n_a, n_b)
+    return Candidates(graph, positions, gather(torch.stack([best, mean, context], -1), kept), log_odds.clamp_min(-30))
+
+
+def one_to_one(index_a: Tensor, index_b: Tensor, scores: Tensor, n_a: int, n_b: int) -> Tensor:
+    """Whether each candidate (P, C) has a positive score, and the best of both its nodes. Ties go to the first."""
+    order = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+    winner = scores > 0
+    for node, nodes in (index_a, n_a), (index_b, n_b):
+        is_best = scores == scores.new_zeros(len(node), nodes).scatter_reduce(1, node, scores, "amax").gather(1, node)
+        rank = torch.where(is_best, order, scores.shape[1])
+        first = rank.new_full((len(node), nodes), scores.shape[1]).scatter_reduce(1, node, rank, "amin")
+        winner = winner & (order == first.gather(1, node))
+    return winner

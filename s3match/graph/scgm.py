@@ -1,0 +1,125 @@
+"""SCGM for photos: a spline graph encoder and NGMv2 over the sparse association graph.
+
+Each layer first joins every candidate to the candidates that it now believes in, and measures their geometry. Edges
+lengthen from layer to layer, and all candidates are compared with one epipolar geometry, so clusters compete.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from s3match.graph import edges as geometry
+from s3match.graph.association import AssociationGraph, gather
+from s3match.graph.construction import NEIGHBOURS, Candidates, Nodes, mean_descriptors
+from s3match.graph.neighbours import nearest
+from s3match.graph.ngm import NgmLayer
+from s3match.graph.spline import SplineEncoder
+
+CHANNELS, HEADS, SINKHORN_ITERATIONS = 32, 4, 2
+ANCHOR_SHARES = (None, 1 / 4, 1 / 12)  # of the candidates, that a layer takes neighbours from; None keeps the graph's
+NODE_NEIGHBOURS, NODE_REACH = 4, 40.0  # of the graph encoder; px
+CUES, NODE_GEOMETRY, EDGE_GEOMETRY = 8, 9, 4
+
+
+def epipolar_distance(positions: Tensor, weights: Tensor, rounds: int = 3) -> Tensor:
+    """Each candidate's Sampson distance (P, C) in px from a fundamental matrix fitted by reweighted least squares."""
+    unit = 300.0  # px
+    centre = (weights[:, None] @ positions) / (weights.sum(1)[:, None, None] + 1e-6)
+    a, b = (F.pad(side, (0, 1), value=1.0) for side in ((positions - centre) / unit).chunk(2, -1))
+    rows = (b[..., None] * a[..., None, :]).flatten(2)
+    solution, robust = rows.new_ones(len(rows), 9, 1), weights
+    for _ in range(rounds):
+        moments = (rows * (robust / (robust.sum(1, keepdim=True) + 1e-9))[..., None]).mT @ rows
+        inverse = torch.linalg.inv_ex(moments + 1e-6 * torch.eye(9, device=rows.device)).inverse
+        for _ in range(3):  # inverse iteration, for the smallest eigenvector
+            solution = F.normalize(inverse @ solution, dim=1)
+        matrix = solution.view(-1, 3, 3)
+        slope = geometry.squared_norm((a @ matrix.mT)[..., :2]) + geometry.squared_norm((b @ matrix)[..., :2])
+        distance = (unit * (rows @ solution)[..., 0].abs() / (slope + 1e-9).sqrt()).nan_to_num(unit)
+        robust = weights / (1 + (distance / 3).square())
+    return distance
+
+
+@torch.no_grad()
+def measure(graph: AssociationGraph, positions: Tensor, belief: Tensor) -> tuple[Tensor, Tensor]:
+    """Geometric features of candidates (P, C, NODE_GEOMETRY) and of edges (P, C, K, EDGE_GEOMETRY), zero if unusable."""
+    edges = geometry.find_edges(graph, positions)
+    weights = gather(belief, graph.neighbours) * edges.usable
+    similarity = geometry.dominant_similarity(edges, belief[..., None] * weights)
+    local = geometry.fit_local_affine(edges, weights, similarity, rounds=2)
+    loose = geometry.affinity(edges, geometry.disagreement(edges, similarity), geometry.LOOSE)
+    direct = geometry.affinity(edges, geometry.disagreement(edges, local.linear), geometry.TIGHT)
+    backing = weights * local.agreement
+    support = backing.sum(2)
+    reach = ((backing * edges.length).sum(2) + 0.1) / (support + 1e-3)
+    epipolar = epipolar_distance(positions, belief.square())
+    explained = (belief / (1 + epipolar.square())).sum(1, keepdim=True) / (belief.sum(1, keepdim=True) + 1)
+    distortion = (local.linear - similarity).square().sum((2, 3)) / similarity.square().sum((2, 3))
+    node = [
+        support.log1p(),
+        (weights * direct).sum(2).log1p(),
+        (weights * loose).sum(2).log1p(),
+        weights.sum(2).log1p(),
+        (geometry.squared_norm(local.shift) + 0.5).log() / 2 - 1,
+        reach.clamp_min(1).log() - 4,
+        (distortion + 0.01).log() / 2 + 1,
+        (epipolar + 0.5).log().clamp_max(4),
+        4 * explained.expand_as(belief) - 2,
+    ]
+    edge = [loose, direct, local.agreement, edges.usable * 30 / (30 + edges.length)]
+    return torch.stack(node, -1), torch.stack(edge, -1)
+
+
+class Scgm(nn.Module):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self.encoder = SplineEncoder(descriptor, 8)
+        inputs = [CUES + NODE_GEOMETRY + (CHANNELS + 1 if depth else 0) for depth in range(len(ANCHOR_SHARES))]
+        self.affinities = nn.ModuleList(nn.Linear(EDGE_GEOMETRY, HEADS, bias=False) for _ in inputs)
+        self.layers = nn.ModuleList(NgmLayer(size, CHANNELS, HEADS, SINKHORN_ITERATIONS, 1.0) for size in inputs)
+        self.classifiers = nn.ModuleList(
+            nn.Sequential(nn.Linear(CHANNELS + 1, CHANNELS), nn.ReLU(), nn.Linear(CHANNELS, 1)) for _ in inputs
+        )
+
+    def encode(self, nodes: Nodes) -> Tensor:
+        """Unit features (P, N, D) of each node among its nearest neighbours."""
+        neighbours = nearest(nodes.points, nodes.points, nodes.valid, NODE_NEIGHBOURS + 1)[..., 1:]
+        offsets = (gather(nodes.points, neighbours) - nodes.points[:, :, None]) / NODE_REACH
+        features = F.normalize(mean_descriptors(nodes).float(), dim=-1)
+        return F.normalize(self.encoder(features, offsets, neighbours, gather(nodes.valid, neighbours)), dim=-1)
+
+    def classify(
+        self, a: Nodes, b: Nodes, encoded_a: Tensor, encoded_b: Tensor, candidates: Candidates
+    ) -> list[Tensor]:
+        """Each layer's logits (P, C) that a candidate is right."""
+        graph, positions = candidates.graph, candidates.positions
+        cosine = (gather(encoded_a, graph.index_a) * gather(encoded_b, graph.index_b)).sum(-1)
+        scores = [gather(a.scores, graph.index_a).sigmoid(), gather(b.scores, graph.index_b).sigmoid()]
+        centred = (candidates.cues - positions.new_tensor([14.0, 14.0, 2.0])) / 3
+        cues = torch.cat([centred, candidates.log_odds / 2 + 1, torch.stack([8 * cosine - 5, *scores], -1)], -1)
+        cues = cues * graph.valid[..., None]
+        x, belief, logits = cues[..., :0], candidates.probability.sqrt(), []
+        for share, affinity, layer, classifier in zip(
+            ANCHOR_SHARES, self.affinities, self.layers, self.classifiers, strict=True
+        ):
+            if share:
+                graph = _join_to_anchors(graph, positions, belief, share)
+            node, edge = measure(graph, positions, belief)
+            x = layer(torch.cat([x, cues, node], -1), graph, 2 * affinity(edge))
+            logits.append(classifier(x)[..., 0])
+            belief = logits[-1].detach().clamp_min(-12).sigmoid() * graph.valid
+        return logits
+
+    def forward(self, a: Nodes, b: Nodes, candidates: Candidates) -> Tensor:
+        """The probability (P, C) that each candidate is right."""
+        return self.classify(a, b, self.encode(a), self.encode(b), candidates)[-1].sigmoid()
+
+
+def _join_to_anchors(graph: AssociationGraph, positions: Tensor, belief: Tensor, share: float) -> AssociationGraph:
+    best, anchors = belief.topk(max(NEIGHBOURS, int(share * belief.shape[1])), sorted=False)
+    # Where few candidates are credible, only those are anchors, however far away they are.
+    credible = best > 0.1 * best.amax(1, keepdim=True)
+    found = nearest(positions, gather(positions, anchors), credible, NEIGHBOURS)
+    return replace(graph, neighbours=gather(anchors, found))

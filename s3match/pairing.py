@@ -1,0 +1,113 @@
+"""One pass over a batch of pairs of views: attention, candidates, a solver, and seeds."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from s3match.coordinates import transform
+from s3match.features import View
+from s3match.graph.association import gather
+from s3match.graph.construction import Candidates, Nodes, find_candidates
+from s3match.graph.scgm import Scgm
+from s3match.graph.seeds import Seeds, choose, confirm, spectral_scores
+from s3match.network.attention import read_attended
+from s3match.network.keypoints import SUPPRESSED
+from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
+
+SLOT_MULTIPLE = 64  # sizes are rounded up to it, which suits top_k
+THRESHOLDS = {"scgm": 0.3, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
+WEAK = 20.0  # the strength below which SCGM's result is compared with the spectral solver's
+
+
+class Pass(NamedTuple):
+    """The outcome for one pair. Nodes and seeds keep a leading axis of one, and seeds index the whole pools."""
+
+    view_a: View
+    view_b: View
+    a: Nodes
+    b: Nodes
+    seeds: Seeds
+    solver: str
+    strength: float  # the expected number of right seeds
+
+
+def _stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
+    slots = -(-max(1, *map(len, tensors)) // SLOT_MULTIPLE) * SLOT_MULTIPLE
+    return torch.stack([F.pad(x, (0, 0) * (x.ndim - 1) + (0, slots - len(x)), value=fill) for x in tensors])
+
+
+def attend(network: Network, pairs: Sequence[tuple[View, View]], attention: bool) -> tuple[Nodes, Nodes]:
+    """Both sides' whole pools, with attended scores and context descriptors."""
+    like = network.unet.stem.weight
+    sides = [[pair[side] for pair in pairs] for side in (0, 1)]
+    attended: list[list[Tensor | None]] = [[None] * len(pairs) for _ in sides]
+    shapes = [(a.coarse.shape, b.coarse.shape) for a, b in pairs]
+    for shape in dict.fromkeys(shapes) if attention else ():
+        group = [index for index, other in enumerate(shapes) if other == shape]
+        maps = network.attend(*(torch.stack([views[index].coarse for index in group]).to(like) for views in sides))
+        for side in 0, 1:
+            for index, single in zip(group, maps[side].split(1), strict=True):
+                attended[side][index] = single
+    return _nodes(sides[0], attended[0], like), _nodes(sides[1], attended[1], like)
+
+
+def _nodes(views: Sequence[View], attended: Sequence[Tensor | None], like: Tensor) -> Nodes:
+    points, scores, contexts = [view.points.to(like.device) for view in views], [], []
+    for view, where, maps in zip(views, points, attended, strict=True):
+        if maps is None:
+            offset, context = where.new_zeros(1, len(where)), where.new_zeros(1, len(where), 0)
+        else:
+            offset, context = read_attended(maps, transform(view.to_coarse, where)[None])
+        scores.append(view.logits.to(like.device) + offset[0])
+        contexts.append(context[0])
+    logits = _stack(scores, SUPPRESSED)
+    descriptors = _stack([view.descriptors.to(like) for view in views]) * SHARPNESS**0.5
+    return Nodes(
+        _stack(points), logits > SUPPRESSED, logits, descriptors, (_stack(contexts) * CONTEXT_SHARPNESS**0.5).to(like)
+    )
+
+
+def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:
+    """The nodes with the best attended scores, and their indices (P, count)."""
+    index = nodes.scores.topk(min(count, nodes.scores.shape[1])).indices
+    return Nodes(*(gather(values, index) for values in nodes)), index
+
+
+def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates, solver: str) -> Seeds:
+    if solver == "nearest":
+        index_a, index_b, scores = choose(candidates.graph, candidates.probability, THRESHOLDS[solver])
+        return Seeds(index_a, index_b, scores, torch.eye(2, device=scores.device).expand(*scores.shape, 2, 2))
+    scores = scgm(a, b, candidates) if scgm and solver == "scgm" else spectral_scores(candidates)
+    return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]))
+
+
+def run_pass(
+    network: Network, scgm: Scgm | None, pairs: Sequence[tuple[View, View]], count: int, attention: bool, solver: str
+) -> list[Pass]:
+    """Match `count` keypoints of each view. The solver "auto" is SCGM, unless the spectral solver does better."""
+    pool_a, pool_b = attend(network, pairs, attention)
+    (a, chosen_a), (b, chosen_b) = select(pool_a, count), select(pool_b, count)
+    candidates = find_candidates(a, b)
+
+    def outcomes(name: str) -> list[Pass]:
+        seeds = _solve(scgm, a, b, candidates, name)
+        seeds = seeds._replace(index_a=gather(chosen_a, seeds.index_a), index_b=gather(chosen_b, seeds.index_b))
+        return [
+            Pass(
+                *pairs[index],
+                *(Nodes(*(values[index, None] for values in pool)) for pool in (pool_a, pool_b)),
+                Seeds(*(values[index, None] for values in seeds)),
+                name,
+                strength,
+            )
+            for index, strength in enumerate(seeds.confidence.sum(1).tolist())
+        ]
+
+    passes = outcomes(solver if solver != "auto" else "scgm" if scgm else "spectral")
+    if solver == "auto" and scgm and any(found.strength < WEAK for found in passes):
+        fallbacks = zip(passes, outcomes("spectral"), strict=True)
+        return [other if found.strength < WEAK < other.strength else found for found, other in fallbacks]
+    return passes

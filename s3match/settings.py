@@ -1,0 +1,54 @@
+"""Settings and their named presets."""
+
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from typing import Any
+
+MAX_KEYPOINTS = 32768
+MAX_SIZE = 8192  # px
+SOLVERS = ("auto", "scgm", "spectral", "nearest")
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_keypoints: int = 2048  # of an image, that enter the graph; extraction keeps a larger pool
+    max_size: int = 1024  # px, the longer side that the network sees
+    scales: tuple[float, ...] = (1.0, 0.7, 0.5)  # of that size, at which keypoints are found and described
+    attention: bool = True
+    refine: bool = True
+    align: bool = True  # match again in aligned views when the first pass finds a turn, zoom or tilt
+    search: int = 1  # when the first pass fails: 0 gives up, 1 tries turns, zooms and tilts, 2 also combines them
+    growth_rounds: int = 2
+
+    def __post_init__(self) -> None:
+        limits = {
+            "max_keypoints": (64, MAX_KEYPOINTS),
+            "max_size": (64, MAX_SIZE),
+            "search": (0, 2),
+            "growth_rounds": (0, 10),
+        }
+        for name, (least, most) in limits.items():
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or not least <= int(value) <= most:
+                raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+            object.__setattr__(self, name, int(value))
+        object.__setattr__(self, "scales", tuple(map(float, self.scales)))
+        if not self.scales or not all(0.1 <= scale <= 2 for scale in self.scales):
+            raise ValueError(f"scales must be one or more factors from 0.1 to 2, not {self.scales!r}")
+
+
+PRESETS = {
+    "fast": Settings(max_keypoints=1024, scales=(0.6, 0.4), search=0, growth_rounds=1),
+    "balanced": Settings(),
+    "accurate": Settings(max_keypoints=4096, max_size=1280, scales=(1.0, 0.7, 0.5, 0.35), search=2, growth_rounds=3),
+}
+
+
+def resolve_settings(preset: str, **overrides: Any) -> Settings:
+    """A preset with some fields replaced; None keeps the preset's value."""
+    if preset not in PRESETS:
+        raise ValueError(f"unknown preset {preset!r}: choose from {', '.join(PRESETS)}")
+    known = [field.name for field in fields(Settings)]
+    if unknown := set(overrides) - set(known):
+        raise ValueError(f"unknown setting {min(unknown)!r}: choose from {', '.join(known)}")
+    return replace(PRESETS[preset], **{name: value for name, value in overrides.items() if value is not None})

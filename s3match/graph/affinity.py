@@ -6,13 +6,14 @@ Pair (i, i') has index i * n_b + i'. Only the symmetric part of W counts in xᵀ
 import sys
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.linalg.blas import ssymv
 
-AffinityLike = ArrayLike | sparse.sparray | sparse.spmatrix  # torch tensors are array-like
+AffinityLike: TypeAlias = ArrayLike | sparse.sparray | sparse.spmatrix  # torch tensors are array-like
 
 MAX_SPARSE_ENTRIES = 100_000_000
 MAX_DENSE_PAIRS = 2**15  # 4 GiB in float32
@@ -79,7 +80,7 @@ def read_affinity(affinity: AffinityLike, n_a: int, n_b: int) -> Affinity:
         )
     if matrix.dtype.kind not in "biuf":
         raise ValueError(f"affinity must hold real numbers, not {matrix.dtype}")
-    if sparse.issparse(matrix):
+    if not isinstance(matrix, np.ndarray):
         if matrix.nnz > MAX_SPARSE_ENTRIES:
             raise ValueError(f"affinity has {matrix.nnz:,} stored entries; the limit is {MAX_SPARSE_ENTRIES:,}")
         entries = matrix.tocoo(copy=False)
@@ -117,7 +118,7 @@ def _as_matrix(affinity: AffinityLike) -> NDArray | sparse.sparray:
 
 def _is_dense(matrix: NDArray) -> bool:
     sample = matrix[:: 1 + len(matrix) // 61]
-    return np.count_nonzero(sample != 0) >= DENSE_SHARE * sample.size
+    return int(np.count_nonzero(sample != 0)) >= DENSE_SHARE * sample.size
 
 
 def _is_symmetric(matrix: NDArray) -> bool:

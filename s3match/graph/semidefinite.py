@@ -31,4 +31,4 @@ def semidefinite_relaxation(affinity: Affinity, degrees: Degrees) -> NDArray:
     weights = np.stack([affinity.times(unit) for unit in np.eye(pairs)])
     objective = cp.Maximize(cp.sum(cp.multiply(weights / weights.max(), outer)))
     cp.Problem(objective, constraints).solve(solver=cp.SCS, eps=TOLERANCE)
-    return x.value.reshape(degrees.n_a, degrees.n_b)
+    return np.asarray(x.value).reshape(degrees.n_a, degrees.n_b)

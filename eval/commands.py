@@ -38,6 +38,16 @@ def add_accuracy_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-cache", action="store_true", help="neither read nor store the peers' results")
 
 
+def hardware(device_name: str | None) -> str:
+    import torch
+
+    from s3match.devices import resolve_device
+
+    device = resolve_device(device_name)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return f"{name}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
+
+
 def launch(main: Callable[[], None]) -> None:
     try:
         main()

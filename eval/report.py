@@ -15,7 +15,6 @@ from eval.sets import SETS, SUITE
 from s3match.storage import atomic
 
 FORMAT_VERSION = 1
-CALIBRATION_SETS = ("planar", "tourism", "wide", "hard")  # those whose ground truth is good to a pixel or two
 MIN_BIN_MATCHES = 20
 
 BySet = dict[str, list[Record]]
@@ -23,7 +22,7 @@ Results = dict[str, BySet]  # by method
 Cell = str | int | float | None
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Markdown, padded so that it also reads well on a terminal."""
     lines = [[_text(cell) for cell in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
@@ -82,16 +81,11 @@ def planar_table(by_method: dict[str, list[Record]]) -> str:
 
 
 def calibration_table(results: Results) -> str:
-    rows = []
-    for method, by_set in results.items():
-        records = [record for name in CALIBRATION_SETS for record in by_set.get(name, [])]
-        totals = np.sum([record.matches_by_score for record in records], axis=0)
-        correct = np.sum([record.correct_by_score for record in records], axis=0)
-        cells = [
-            f"{100 * c / n:.0f} ({n})" if n >= MIN_BIN_MATCHES else None for c, n in zip(correct, totals, strict=True)
-        ]
-        rows.append([method, *cells])
-    return table(["Method", *(f"{index / SCORE_BINS:.1f}+" for index in range(SCORE_BINS))], rows)
+    groups = _by_set_first(results)
+    if len(groups) > len(results):
+        groups += [(method, "all", sum(by_set.values(), [])) for method, by_set in results.items()]
+    header = ["Method", "Set", *(f"{index / SCORE_BINS:.1f}+" for index in range(SCORE_BINS))]
+    return table(header, [[method, name, *_calibration(records)] for method, name, records in groups])
 
 
 def markdown(results: Results, seeds: int) -> str:
@@ -103,8 +97,7 @@ def markdown(results: Results, seeds: int) -> str:
     sections["Matches, mean of a pair"] = quality_table(results)
     if "planar" in names:
         sections["Planar keypoints"] = planar_table({method: by_set["planar"] for method, by_set in results.items()})
-    if calibrated := [name for name in names if name in CALIBRATION_SETS]:
-        sections[f"Percent correct (matches) by score, on {', '.join(calibrated)}"] = calibration_table(results)
+    sections["Calibration: percent correct (matches) by score"] = calibration_table(results)
     return "\n".join(f"## {title}\n\n{body}\n" for title, body in sections.items())
 
 
@@ -165,5 +158,11 @@ def _quality(records: list[Record]) -> list[Cell]:
     ]
 
 
-def _text(cell: Cell) -> str:
+def _calibration(records: list[Record]) -> list[Cell]:
+    totals = np.sum([record.matches_by_score for record in records], axis=0)
+    correct = np.sum([record.correct_by_score for record in records], axis=0)
+    return [f"{100 * c / n:.0f} ({n})" if n >= MIN_BIN_MATCHES else None for c, n in zip(correct, totals, strict=True)]
+
+
+def _text(cell: object) -> str:
     return "" if cell is None else f"{cell:.1f}" if isinstance(cell, float) else str(cell).replace("|", "\\|")

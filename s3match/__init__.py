@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from s3match.matcher import match as match
     from s3match.matches import Matches as Matches
     from s3match.settings import Settings as Settings
+    from s3match.sfm.pipeline import export as export
+    from s3match.sfm.pipeline import reconstruct as reconstruct
 
 __version__ = "0.1.0"
 _MODULES = {
@@ -20,6 +22,8 @@ _MODULES = {
     "Features": "features",
     "Settings": "settings",
     "match_keypoints": "landmarks",
+    "reconstruct": "sfm.pipeline",
+    "export": "sfm.pipeline",
 }
 __all__ = [*_MODULES, "graph"]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import s3match
 from s3match.settings import PRESETS, SOLVERS
+from s3match.sfm.command import add_export, add_reconstruct
 
 if TYPE_CHECKING:
     from s3match.matcher import Matcher
@@ -101,6 +102,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=s3match.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_match(commands.add_parser("match", help="match two photos"))
+    add_matcher_options(add_reconstruct(commands.add_parser("reconstruct", help="from photos to a COLMAP model")))
+    add_matcher_options(add_export(commands.add_parser("export", help="write matches for COLMAP or hloc")))
     _add_train(commands.add_parser("train", help="train weights on a folder of photos, without labels"))
     options = parser.parse_args(arguments)
     try:

@@ -1,0 +1,181 @@
+"""From a scene to models. COLMAP's mapper places the photos from a few good tracks; then all tracks refine them."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+import pycolmap
+from tqdm import tqdm
+
+from s3match.sfm.adjustment import adjust, drop_outliers, typical_errors, with_cameras
+from s3match.sfm.cameras import Calibration
+from s3match.sfm.database import Geometries, estimate_geometries, write_database
+from s3match.sfm.engines import progress_bar, usable_cores
+from s3match.sfm.tracks import Scene
+
+PLACING_MATCHES = 120  # of each pair
+LONG_TRACK = 5  # views; longer ones are not preferred, as they crowd into one part of a scene
+MAPPER_ERROR = 4.0  # px at the usual size
+SAME_FOCAL = 0.03  # relative difference
+BETTER_FIT = 0.8  # of the reprojection error
+CENTRE_PHOTOS = 8  # that must share each camera before principal points are refined
+
+Models = list[pycolmap.Reconstruction]
+
+
+@dataclass(frozen=True)
+class Mapper:
+    scene: Scene
+    kind: str  # incremental or global
+    work: Path  # an empty folder
+    progress: bool = False
+
+    @property
+    def pixel(self) -> float:
+        return float(np.median([photo.pixel for photo in self.scene.photos]))
+
+    def run(self, calibration: Calibration, database: Path) -> Models:
+        """The models, largest first. Also writes their database, whose cameras are those that mapping confirmed."""
+        geometries = estimate_geometries(self.scene, calibration)
+        models = self._place(calibration, geometries)
+        if calibration.guessed and self._doubts_sharing(models, calibration):
+            separate = calibration.split({index: index for index in calibration.guessed})
+            others = self._place(separate, geometries)
+            if _merit(others) >= _merit(models):
+                calibration = calibration.split(_focal_groups(others, calibration))
+                models = [with_cameras(model, calibration) for model in others]
+                for model in models:
+                    adjust(model, calibration.fixed_ids, self.pixel)
+        write_database(database, self.scene, calibration, geometries)
+        with progress_bar("Adjusting", len(models), "model", self.progress) as bar:
+            for index, model in enumerate(models):
+                models[index] = self._complete(model, calibration, database)
+                bar.update()
+        return [model for model in models if model.num_points3D()]
+
+    def _options(self, calibration: Calibration) -> pycolmap.IncrementalPipelineOptions:
+        error, fixed = MAPPER_ERROR * self.pixel, calibration.fixed_ids
+        options = pycolmap.IncrementalPipelineOptions(
+            random_seed=0,
+            num_threads=usable_cores(),
+            extract_colors=False,
+            ignore_watermarks=True,
+            min_model_size=2,
+            constant_cameras=fixed,
+            # The last adjustment gives the accuracy, so those on the way are brief.
+            ba_local_max_refinements=1,
+            ba_local_max_num_iterations=10,
+            ba_local_function_tolerance=1e-3,
+            ba_global_max_refinements=2,
+            ba_global_max_num_iterations=25,
+            ba_global_function_tolerance=1e-3,
+            ba_global_frames_ratio=1.4,
+            ba_global_points_ratio=1.4,
+        )
+        options.mapper.mergedict(
+            {"init_max_error": error, "filter_max_reproj_error": error, "abs_pose_max_error": 3 * error}
+        )
+        options.triangulation.mergedict(
+            {"merge_max_reproj_error": error, "complete_max_reproj_error": error, "ignore_two_view_tracks": False}
+        )
+        return options
+
+    def _place(self, calibration: Calibration, geometries: Geometries) -> Models:
+        folder = Path(mkdtemp(dir=self.work))
+        database = folder / "placing.db"
+        write_database(database, _thinned(self.scene), calibration, geometries)
+        with progress_bar("Mapping", len(self.scene.photos), "image", self.progress) as bar:
+            if self.kind == "global":
+                models = _map_globally(database, calibration)
+            else:
+                models = pycolmap.incremental_mapping(
+                    database, folder, folder, self._options(calibration), "", lambda: _show(bar, 2), lambda: _show(bar)
+                )
+            bar.update(len(self.scene.photos) - bar.n)
+        kept, placed = [], set[int]()
+        for model in sorted(models.values(), key=lambda model: (-model.num_reg_images(), -model.num_points3D())):
+            if len(set(model.reg_image_ids()) - placed) >= 2:  # others only repeat a part of a larger one
+                placed.update(model.reg_image_ids())
+                kept.append(with_cameras(model, calibration))
+        return kept
+
+    def _doubts_sharing(self, models: Models, calibration: Calibration) -> bool:
+        """Whether a guessed photo was left out in spite of its matches, or fits far better with its own focal length."""
+        placed = {image_id - 1 for model in models for image_id in model.reg_image_ids()}
+        if (calibration.guessed - placed) & {index for pair in self.scene.matches for index in pair}:
+            return True
+        separate = calibration.split({index: index for index in calibration.guessed})
+        for model in models:
+            adjust(model, calibration.fixed_ids, self.pixel)
+            free = with_cameras(model, separate)
+            adjust(free, separate.fixed_ids, self.pixel)
+            before, after = typical_errors(model), typical_errors(free)
+            for image_id in before:
+                zoom = _focal(free, image_id) / _focal(model, image_id)
+                if abs(zoom - 1) > SAME_FOCAL and after[image_id] < BETTER_FIT * before[image_id]:
+                    return True
+        return False
+
+    def _complete(
+        self, model: pycolmap.Reconstruction, calibration: Calibration, database: Path
+    ) -> pycolmap.Reconstruction:
+        options = self._options(calibration)
+        options.mergedict({"ba_global_max_refinements": 1, "ba_global_max_num_iterations": 1})
+        model = pycolmap.triangulate_points(model, database, self.work, mkdtemp(dir=self.work), options=options)
+        shares = Counter(model.image(image_id).camera_id for image_id in model.reg_image_ids())
+        centres = all(count >= CENTRE_PHOTOS for key, count in shares.items() if key not in calibration.fixed_ids)
+        adjust(model, calibration.fixed_ids, self.pixel, centres)
+        drop_outliers(model, self.pixel)
+        return model
+
+
+def _show(bar: tqdm, images: int = 1) -> None:
+    """The mapper may place a photo several times over."""
+    bar.update(min(images, bar.total - bar.n))
+
+
+def _thinned(scene: Scene) -> Scene:
+    """With the matches of a few long tracks for each pair."""
+    lengths = np.bincount(np.concatenate(scene.tracks))
+    priority = lengths.clip(max=LONG_TRACK) + 2 * np.random.default_rng(0).random(len(lengths))
+    chosen = np.zeros(len(lengths), bool)
+    for (a, _), matches in sorted(scene.matches.items(), key=lambda item: len(item[1])):
+        tracks = scene.tracks[a][matches[:, 0]]
+        chosen[tracks[np.argsort(-priority[tracks])[:PLACING_MATCHES]]] = True
+    return replace(scene, matches={(a, b): m[chosen[scene.tracks[a][m[:, 0]]]] for (a, b), m in scene.matches.items()})
+
+
+def _map_globally(database: Path, calibration: Calibration) -> dict[int, pycolmap.Reconstruction]:
+    options = pycolmap.GlobalPipelineOptions(random_seed=0, num_threads=usable_cores(), ignore_watermarks=True)
+    if len(calibration.known) == len(calibration.cameras):
+        options.mapper.bundle_adjustment.mergedict({"refine_focal_length": False, "refine_extra_params": False})
+    pycolmap.calibrate_view_graph(database, pycolmap.ViewGraphCalibrationOptions(random_seed=0))
+    return pycolmap.global_mapping(database, database.parent, database.parent, options)
+
+
+def _focal(model: pycolmap.Reconstruction, image_id: int) -> float:
+    return model.image(image_id).camera.mean_focal_length()
+
+
+def _merit(models: Models) -> tuple[int, int]:
+    """The photos in the largest model, and in all of them."""
+    return max((m.num_reg_images() for m in models), default=0), len({i for m in models for i in m.reg_image_ids()})
+
+
+def _focal_groups(models: Models, calibration: Calibration) -> dict[int, int]:
+    """For each guessed photo, the one that stands for those whose own focal lengths agree with its."""
+    groups = {index: index for index in calibration.guessed}
+    for model in models:
+        left = np.array([i - 1 for i in model.reg_image_ids() if i - 1 in groups], int)
+        focals = np.log([_focal(model, index + 1) for index in left])
+        while len(left):
+            near = abs(focals[:, None] - focals) < SAME_FOCAL / 2
+            centre = near.sum(1).argmax()
+            # A few equal focal lengths among many others are chance.
+            if near[centre].sum() < max(3, len(groups) / 5):
+                break
+            groups |= dict.fromkeys(left[near[centre]].tolist(), int(left[centre]))
+            left, focals = left[~near[centre]], focals[~near[centre]]
+    return groups

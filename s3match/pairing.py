@@ -17,7 +17,7 @@ from s3match.network.attention import read_attended
 from s3match.network.keypoints import SUPPRESSED
 from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
 
-SLOT_MULTIPLE = 64  # sizes are rounded up to it, which suits top_k
+SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
 THRESHOLDS = {"scgm": 0.3, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
 WEAK = 20.0  # the strength below which SCGM's result is compared with the spectral solver's
 
@@ -64,10 +64,11 @@ def _nodes(views: Sequence[View], attended: Sequence[Tensor | None], like: Tenso
         scores.append(view.logits.to(like.device) + offset[0])
         contexts.append(context[0])
     logits = _stack(scores, SUPPRESSED)
-    descriptors = _stack([view.descriptors.to(like) for view in views]) * SHARPNESS**0.5
-    return Nodes(
-        _stack(points), logits > SUPPRESSED, logits, descriptors, (_stack(contexts) * CONTEXT_SHARPNESS**0.5).to(like)
-    )
+    descriptors = _stack([view.descriptors.to(like) for view in views])
+    mean = F.normalize(sum(descriptors.unbind(2), like.new_zeros(())).float(), dim=-1).to(like)
+    context = (_stack(contexts) * CONTEXT_SHARPNESS**0.5).to(like)
+    gain = SHARPNESS**0.5
+    return Nodes(_stack(points), logits > SUPPRESSED, logits, gain * descriptors, gain * mean, context)
 
 
 def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from s3match.graph.association import AssociationGraph, gather
-from s3match.graph.neighbours import BLOCK, nearest, top_k
+from s3match.graph.neighbours import most_similar, nearest
 
 PARTNERS = 2  # candidates that each node proposes
 CANDIDATES_PER_NODE = 1.5
@@ -24,6 +23,7 @@ class Nodes(NamedTuple):
     valid: Tensor  # (P, N)
     scores: Tensor  # (P, N) logits
     descriptors: Tensor  # (P, N, S, D) at S scales; the product of two is a logit
+    mean: Tensor  # (P, N, D) one descriptor for all scales; likewise
     context: Tensor  # (P, N, E) likewise
 
 
@@ -41,21 +41,6 @@ class Candidates:
         return self.log_odds.sum(-1).exp() * self.graph.valid
 
 
-def best_scale_logits(a: Tensor, b: Tensor) -> Tensor:
-    """The largest product (...) over all pairs of scales of descriptors (..., S, D)."""
-    return (a.float() @ b.float().mT).flatten(-2).amax(-1)
-
-
-def mean_descriptors(nodes: Nodes) -> Tensor:
-    """One descriptor (P, N, D) for all scales, as long as each of theirs."""
-    return F.normalize(nodes.descriptors.sum(2), dim=-1) * nodes.descriptors[:, :, 0].norm(dim=-1, keepdim=True)
-
-
-def _proposals(own: Tensor, other: Tensor, other_valid: Tensor) -> Tensor:
-    keys = (other * other_valid[..., None]).mT
-    return torch.cat([top_k(block @ keys, PARTNERS) for block in own.split(max(1, BLOCK // keys.shape[2]), 1)], 1)
-
-
 def _log_share(logits: Tensor, node: Tensor, nodes: int) -> Tensor:
     weights = (logits - NO_MATCH_LOGIT).exp()
     return (
@@ -69,18 +54,17 @@ def find_candidates(a: Nodes, b: Nodes) -> Candidates:
     Partners are proposed by the mean descriptor, and only those proposed are compared at every pair of scales.
     """
     (pairs, n_a), n_b, device = a.valid.shape, b.valid.shape[1], a.valid.device
-    mean_a, mean_b = mean_descriptors(a), mean_descriptors(b)
-    key_a, key_b = torch.cat([mean_a, a.context], -1), torch.cat([mean_b, b.context], -1)
-    from_a = torch.arange(n_a, device=device)[:, None] * n_b + _proposals(key_a, key_b, b.valid)
-    from_b = torch.arange(n_b, device=device)[:, None] + _proposals(key_b, key_a, a.valid) * n_b
+    key_a, key_b = torch.cat([a.mean, a.context], -1), torch.cat([b.mean, b.context], -1)
+    from_a = torch.arange(n_a, device=device)[:, None] * n_b + most_similar(key_a, key_b * b.valid[..., None], PARTNERS)
+    from_b = torch.arange(n_b, device=device)[:, None] + most_similar(key_b, key_a * a.valid[..., None], PARTNERS) * n_b
     codes = torch.cat([from_a.flatten(1), from_b.flatten(1)], 1).sort().values
     index_a, index_b = codes // n_b, codes % n_b
     first = codes.diff(prepend=codes.new_full((pairs, 1), -1)) > 0
     valid = first & gather(a.valid, index_a) & gather(b.valid, index_b)
 
-    best = best_scale_logits(gather(a.descriptors, index_a), gather(b.descriptors, index_b))
+    best = (gather(a.descriptors, index_a).float() @ gather(b.descriptors, index_b).float().mT).flatten(2).amax(2)
     products = gather(key_a, index_a) * gather(key_b, index_b)
-    mean, context = (part.sum(-1).float() for part in products.split([mean_a.shape[2], a.context.shape[2]], -1))
+    mean, context = (part.sum(-1).float() for part in products.split([a.mean.shape[2], a.context.shape[2]], -1))
     logits = torch.where(valid, (best + mean) / 2 + context, IMPOSSIBLE)
     log_odds = torch.stack([_log_share(logits, index_a, n_a), _log_share(logits, index_b, n_b)], -1)
 

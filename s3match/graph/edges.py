@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s3match.graph.association import AssociationGraph, gather
+from s3match.graph.association import AssociationGraph
 
 ANGLE_BINS, ZOOM_BINS, ZOOM_RANGE = 24, 17, 2.0  # the range is of the logarithm, either way
 LOOSE = (3.0, 0.3)  # σ of an edge's disagreement with one map for the whole pair, as px + share of its length
@@ -16,7 +16,7 @@ PRIOR_WEIGHT = 30.0  # px², pulls a local map with little support towards its s
 
 
 class Edges(NamedTuple):
-    vectors: Tensor  # (P, C, K, 4) from a match to its neighbours, in a and in b
+    vectors: Tensor  # (4, P, C, K) x_a, y_a, x_b and y_b from a match to its neighbours; each plane is contiguous
     length: Tensor  # (P, C, K) the root mean square of the two
     usable: Tensor  # (P, C, K) both ends are valid, and share no node
 
@@ -33,16 +33,22 @@ def squared_norm(x: Tensor) -> Tensor:
 
 
 def find_edges(graph: AssociationGraph, positions: Tensor) -> Edges:
-    vectors = gather(positions, graph.neighbours) - positions[:, :, None]
-    usable = gather(graph.valid, graph.neighbours) & graph.valid[..., None]
+    flat = graph.neighbours.flatten(1)
+
+    def at_neighbours(values: Tensor) -> Tensor:
+        return values.gather(-1, flat.expand(*values.shape[:-1], -1)).unflatten(-1, graph.neighbours.shape[1:])
+
+    planes = positions.movedim(-1, 0).contiguous()
+    vectors = at_neighbours(planes) - planes[..., None]
+    usable = at_neighbours(graph.valid) & graph.valid[..., None]
     for node in graph.index_a, graph.index_b:
-        usable = usable & (gather(node, graph.neighbours) != node[..., None])
-    return Edges(vectors, (squared_norm(vectors) / 2).sqrt(), usable)
+        usable = usable & (at_neighbours(node) != node[..., None])
+    return Edges(vectors, ((vectors * vectors).sum(0) / 2).sqrt(), usable)
 
 
 def turn_and_zoom(edges: Edges) -> tuple[Tensor, Tensor]:
     """The angle and the log-ratio of lengths (P, C, K) from each edge in a to its edge in b."""
-    x_a, y_a, x_b, y_b = edges.vectors.movedim(-1, 0).contiguous()
+    x_a, y_a, x_b, y_b = edges.vectors
     zoom = ((x_b * x_b + y_b * y_b + 1) / (x_a * x_a + y_a * y_a + 1)).log() / 2
     return torch.atan2(x_a * y_b - y_a * x_b, x_a * x_b + y_a * y_b), zoom
 
@@ -66,9 +72,9 @@ def dominant_similarity(edges: Edges, weights: Tensor) -> Tensor:
 
 def disagreement(edges: Edges, linear: Tensor, shift: Tensor | None = None) -> Tensor:
     """The squared distance (P, C, K) between each edge in b and its edge in a under `linear` (P, C or 1, 2, 2)."""
-    x_a, y_a, x_b, y_b = edges.vectors.unbind(-1)
+    x_a, y_a, x_b, y_b = edges.vectors
     xx, xy, yx, yy = linear.flatten(2)[..., None].unbind(2)
-    x, y = xx * x_a + xy * y_a - x_b, yx * x_a + yy * y_a - y_b
+    x, y = (xx * x_a).addcmul_(xy, y_a).sub_(x_b), (yx * x_a).addcmul_(yy, y_a).sub_(y_b)
     if shift is not None:
         x, y = x + shift[..., :1], y + shift[..., 1:]
     return x * x + y * y
@@ -87,14 +93,16 @@ def inverse(matrix: Tensor) -> Tensor:
 
 def fit_local_affine(edges: Edges, weights: Tensor, start: Tensor, rounds: int) -> LocalAffine:
     """Each match's affine map, fitted robustly to its neighbours alone, from `start` (P, C or 1, 2, 2)."""
-    samples = F.pad(edges.vectors, (0, 1), value=1.0)
+    vectors = edges.vectors
+    ones, prior = vectors.new_ones(vectors.shape[-1]), PRIOR_WEIGHT * torch.eye(2, device=vectors.device)
     agreement = affinity(edges, disagreement(edges, start), LOOSE)
     for _ in range(rounds):
-        moments = (samples * (weights * agreement)[..., None]).mT @ samples
-        mean = moments[..., :4, 4] / (moments[..., 4:, 4] + 1e-3)
-        spread = moments[..., :4, :2] - mean[..., None] * moments[..., 4:, :2]
-        prior = PRIOR_WEIGHT * torch.eye(2, device=start.device)
+        weight = weights * agreement
+        weighted = weight * vectors
+        total = weighted @ ones
+        mean = total / (weight @ ones + 1e-3)
+        spread = ((vectors[:, None] * weighted[:2]) @ ones - mean[:, None] * total[:2]).permute(2, 3, 0, 1)
         linear = (spread[..., 2:, :] + PRIOR_WEIGHT * start) @ inverse(spread[..., :2, :] + prior)
-        shift = mean[..., 2:] - (linear * mean[..., None, :2]).sum(-1)
+        shift = mean[2:].movedim(0, -1) - linear[..., 0] * mean[0, ..., None] - linear[..., 1] * mean[1, ..., None]
         agreement = affinity(edges, disagreement(edges, linear, shift), TIGHT)
     return LocalAffine(linear, shift, agreement)

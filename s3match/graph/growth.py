@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from s3match.graph.association import gather
-from s3match.graph.construction import Nodes, best_scale_logits, one_to_one
+from s3match.graph.construction import Nodes, one_to_one
 from s3match.graph.edges import squared_norm
 from s3match.graph.neighbours import nearest
 from s3match.graph.seeds import Seeds
@@ -51,7 +51,7 @@ def grow(a: Nodes, b: Nodes, seeds: Seeds, side_b: int) -> Seeds:
     is_seed = distance == 0
     partner = torch.where(is_seed, gather(seeds.index_b, source), partner)
     miss = squared_norm(gather(b.points, partner) - predicted) / (TOLERANCE[0] + TOLERANCE[1] * distance).square()
-    logits = best_scale_logits(a.descriptors[:, :, None], gather(b.descriptors, partner))
+    logits = (a.mean[:, :, None] * gather(b.mean, partner)).sum(3).float()
     confidence = gather(seeds.confidence, source)
     possible = (confidence > 0) & a.valid[..., None] & gather(b.valid, partner)
     merit = torch.where(is_seed, 100.0, logits - MIN_LOGIT - miss) * possible

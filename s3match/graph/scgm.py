@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from s3match.graph import edges as geometry
 from s3match.graph.association import AssociationGraph, gather
-from s3match.graph.construction import NEIGHBOURS, Candidates, Nodes, mean_descriptors
+from s3match.graph.construction import NEIGHBOURS, Candidates, Nodes
 from s3match.graph.neighbours import nearest
 from s3match.graph.ngm import NgmLayer
 from s3match.graph.spline import SplineEncoder
@@ -85,9 +85,9 @@ class Scgm(nn.Module):
 
     def encode(self, nodes: Nodes) -> Tensor:
         """Unit features (P, N, D) of each node among its nearest neighbours."""
-        neighbours = nearest(nodes.points, nodes.points, nodes.valid, NODE_NEIGHBOURS + 1)[..., 1:]
+        neighbours = nearest(nodes.points, nodes.points, nodes.valid, NODE_NEIGHBOURS)
         offsets = (gather(nodes.points, neighbours) - nodes.points[:, :, None]) / NODE_REACH
-        features = F.normalize(mean_descriptors(nodes).float(), dim=-1)
+        features = F.normalize(nodes.mean.float(), dim=-1)
         return F.normalize(self.encoder(features, offsets, neighbours, gather(nodes.valid, neighbours)), dim=-1)
 
     def classify(

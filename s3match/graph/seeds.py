@@ -11,7 +11,7 @@ from s3match.graph.construction import Candidates, one_to_one
 from s3match.graph.neighbours import nearest
 from s3match.graph.spectral import balanced_smac
 
-SEED_NEIGHBOURS = 12
+SEED_NEIGHBOURS = 16
 MIN_SUPPORT = 3.0  # neighbours that agree with a seed's local map
 SHIFT_TOLERANCE = (3.0, 0.06)  # px + share of the distance to those neighbours
 
@@ -46,7 +46,7 @@ def confirm(points_a: Tensor, points_b: Tensor, index_a: Tensor, index_b: Tensor
     """Fit each match's local map to the matches around it, and drop it unless several agree."""
     positions = torch.cat([gather(points_a, index_a), gather(points_b, index_b)], -1)
     valid = confidence > 0
-    neighbours = nearest(positions, positions, valid, SEED_NEIGHBOURS + 1)[..., 1:]
+    neighbours = nearest(positions, positions, valid, SEED_NEIGHBOURS)
     graph = AssociationGraph(index_a, index_b, valid, neighbours, points_a.shape[1], points_b.shape[1])
     edges = geometry.find_edges(graph, positions)
     weights = gather(confidence, neighbours)

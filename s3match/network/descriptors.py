@@ -19,8 +19,10 @@ def sample(level: Tensor, points: Tensor, stride: int) -> Tensor:
     u, v = x - left, y - top
     weights = torch.stack([(1 - u) * (1 - v), u * (1 - v), (1 - u) * v, u * v], -1).to(level.dtype)
     # Whole rows of a channels-last level are read at once, which grid_sample cannot do.
-    corners = level.permute(0, 2, 3, 1).reshape(-1, channels).index_select(0, index.flatten())
-    return (corners.view(*index.shape, channels) * weights[..., None]).sum(2)
+    rows = level.permute(0, 2, 3, 1).reshape(-1, channels)
+    if level.is_cpu and not torch.is_grad_enabled():  # fused, but with a slow gradient
+        return F.embedding_bag(index.view(-1, 4), rows, mode="sum", per_sample_weights=weights.view(-1, 4)).view(*x.shape, channels)
+    return (rows.index_select(0, index.flatten()).view(*index.shape, channels) * weights[..., None]).sum(2)
 
 
 class DescriptorHead(nn.Module):

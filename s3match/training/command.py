@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 
 from s3match.devices import resolve_device
+from s3match.graph.scgm import Scgm
 from s3match.network.model import Architecture, Network
 from s3match.training.budget import Budget
 from s3match.training.network import FINE_TUNING_RATE, RATE, train_network
 from s3match.training.photos import load_photos
+from s3match.training.scgm import train_scgm
 from s3match.weights import load_weights
 
 SCGM_SHARE = 0.15  # of the budget, when both are trained
@@ -22,7 +24,15 @@ def _share(budget: Budget, share: float) -> Budget:
 def train(options: argparse.Namespace) -> None:
     budget, device = Budget(options.minutes, options.steps, options.seed), resolve_device(options.device)
     torch.manual_seed(options.seed)
-    network = Network(Architecture()) if options.scratch else load_weights(options.init).network
+    network, scgm = (Network(Architecture()), None) if options.scratch else load_weights(options.init)[:2]
     photos, held_out = load_photos(options.data, options.seed, options.exclude)
-    rate = options.rate or (RATE if options.scratch else FINE_TUNING_RATE)
-    train_network(network, photos, held_out, options.out, budget, device, rate, not options.no_quality_loss)
+    share = {"photos": SCGM_SHARE, "network": 0, "scgm": 1}[options.model]
+    if share < 1:
+        rate = options.rate or (RATE if options.scratch else FINE_TUNING_RATE)
+        log = train_network(
+            network, photos, held_out, options.out, _share(budget, 1 - share), device, rate, not options.no_quality_loss
+        )
+    if share > 0:
+        scgm = scgm or Scgm(network.architecture.descriptor)
+        log = train_scgm(network, scgm, photos, held_out, options.out, _share(budget, share), device)
+    print(", ".join(f"{name} {value:.4g}" for name, value in log[-1].items()))

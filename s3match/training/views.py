@@ -55,23 +55,27 @@ def random_homographies(rng: Generator, shape: tuple[int, ...], size: int, most:
 
 
 def warp(rng: Generator, photo: np.ndarray, homography: np.ndarray, size: int) -> np.ndarray:
-    """A grey view (size, size) in 0-1, with a random weighting of the colours. The photo is mirrored at its edges."""
+    """A grey view (size, size) in 0-1. The photo is mirrored at its edges."""
     if abs(np.linalg.det(homography[:2, :2] / homography[2, 2])) < 0.45 and rng.random() < 0.8:
         photo = cv2.GaussianBlur(photo, (3, 3), 0.7)
-    colour = cv2.warpPerspective(photo, homography, (size, size), borderMode=cv2.BORDER_REFLECT_101)
+    return to_grey(rng, cv2.warpPerspective(photo, homography, (size, size), borderMode=cv2.BORDER_REFLECT_101))
+
+
+def to_grey(rng: Generator, colour: np.ndarray) -> np.ndarray:
+    """In 0-1, with a random weighting of the colours."""
     return cv2.transform(colour.astype(np.float32), rng.dirichlet([2.0, 3.5, 1.5])[None] / 255)
 
 
-def _smooth_field(rng: Generator, size: int, cells: int) -> np.ndarray:
+def smooth_field(rng: Generator, size: int, cells: int) -> np.ndarray:
     return cv2.resize(rng.standard_normal((cells, cells), np.float32), (size, size), interpolation=cv2.INTER_CUBIC)
 
 
 def relight(rng: Generator, view: np.ndarray) -> np.ndarray:
     """Shading, shadows, exposure, blur, noise and compression."""
     size = len(view)
-    light = _smooth_field(rng, size, int(rng.integers(2, 7))) * rng.uniform(0, 0.35)
+    light = smooth_field(rng, size, int(rng.integers(2, 7))) * rng.uniform(0, 0.35)
     if rng.random() < 0.4:
-        edge = _smooth_field(rng, size, int(rng.integers(3, 14))) - rng.uniform(0, 1)
+        edge = smooth_field(rng, size, int(rng.integers(3, 14))) - rng.uniform(0, 1)
         light -= np.clip(edge * rng.uniform(4, 40), 0, 1) * rng.uniform(0.2, 1.0)
     view = cv2.pow(np.clip(view * np.exp(light + rng.uniform(-0.4, 0.3)), 1e-4, 1), _factor(rng, 1.8))
     if rng.random() < 0.25:

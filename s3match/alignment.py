@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from s3match.coordinates import rotation
+from s3match.extraction import redescribe
 from s3match.features import Features, View
+from s3match.network.model import Network
 from s3match.pairing import Pass
 
-PROBE_SIZE = 400  # px, the longer side of a view in the search
-PROBE_KEYPOINTS = 768
+PROBE_SIZE = 336  # px, the longer side of a view in the search
+PROBE_KEYPOINTS = 1024
 MOST_TURN, MOST_ZOOM, MOST_STRETCH = 12.0, 1.3, 1.3  # degrees and ratios that count as aligned
 IDENTITY = np.eye(2)
 
@@ -28,19 +30,26 @@ def hypotheses(depth: int) -> list[list[Warps]]:
     def either_side(warps: list[np.ndarray]) -> list[Warps]:
         return [pair for warp in warps for pair in ((warp, IDENTITY), (IDENTITY, warp))]
 
-    zooms = [(IDENTITY * 0.55, IDENTITY * 2), (IDENTITY * 2, IDENTITY * 0.55)]
-    turns = [(IDENTITY, rotation(degrees)) for degrees in (90, 270, 180, 45, 135, 225, 315)]
-    rounds = [[*zooms, *turns[:3]], [*either_side([_tilt(2.5, 0), _tilt(2.5, 90)]), *turns[3:]]]
+    zooms = [(IDENTITY * 0.65, IDENTITY * 2.1), (IDENTITY * 2.1, IDENTITY * 0.65)]
+    turns = [rotation(degrees) for degrees in (90, 270, 180, 45, 135, 225, 315)]
+    rounds = [
+        [*zooms, *((IDENTITY, turn) for turn in turns)],
+        either_side([_tilt(2.5, degrees) * 1.2 for degrees in (0, 90)]),
+        # The small view is the one turned, which costs little.
+        [pair for turn in turns for pair in ((turn * 0.65, IDENTITY * 2.1), (IDENTITY * 2.1, turn * 0.65))],
+    ]
     if depth > 1:
         tilts = [_tilt(2.5, 45), _tilt(2.5, 135), *(_tilt(5, degrees) for degrees in range(0, 180, 30))]
-        rounds.append([(1.4 * a, 1.4 * b) for a, b in either_side(tilts)])
-        simple = zooms + either_side([_tilt(3, degrees) for degrees in range(0, 180, 45)])
-        rounds.append([(a, turn @ b) for (a, b), (_, turn) in product(simple, turns)])
+        rounds.append([(1.6 * a, 1.6 * b) for a, b in either_side(tilts)])
+        tilted = either_side([_tilt(3.5, degrees) for degrees in range(0, 180, 45)])
+        rounds.append([(1.3 * a, 1.3 * turn @ b) for (a, b), turn in product(tilted, turns)])
     return rounds if depth else []
 
 
-def probe_scale(features: Features) -> float:
-    return min(1.0, PROBE_SIZE / (features.grey.numel() * 4 / 3) ** 0.5)
+def probe(network: Network, features: Features, warp: np.ndarray) -> View:
+    """A small view under `warp` (2, 2), at one scale."""
+    scale = PROBE_SIZE / (features.grey.numel() * 4 / 3) ** 0.5
+    return redescribe(network, features, warp * scale, (1.0,), PROBE_KEYPOINTS)
 
 
 def _own_linear(features: Features, view: View) -> np.ndarray:

@@ -1,5 +1,7 @@
 """From a believed pass to final matches: growth, then refinement on the finest pixels that both images have."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from s3match.alignment import typical_map
 from s3match.coordinates import scaling, transform
 from s3match.features import Features
+from s3match.graph.epipolar import epipolar_distance
 from s3match.graph.growth import grow
 from s3match.graph.seeds import Seeds, confirm
 from s3match.matches import Found
@@ -15,9 +18,18 @@ from s3match.refinement import align_patches
 from s3match.settings import Settings
 from s3match.warping import resize
 
-MIN_CORRELATION = 0.6
+MIN_CORRELATION = 0.65
 LONGEST_MOVE = 4.0  # px of the image that refinement sees
-ENOUGH = 30  # matches; with fewer good patches, as in blurred rooms, the others stay unrefined
+STRAY = 2.5  # px from the common epipolar geometry, or five times the median if that is more
+INDEPENDENT = 0.8  # the score from which a stray match is kept, as on a moving object
+
+
+class Placed(NamedTuple):
+    """M matches in the originals' px."""
+
+    points_a: Tensor
+    points_b: Tensor
+    linear: Tensor  # (M, 2, 2)
 
 
 def _compact(seeds: Seeds, multiple: int) -> Seeds:
@@ -53,23 +65,31 @@ def _image_at(features: Features, resolution: float, device: torch.device) -> tu
     return image, shrunk @ to_image
 
 
-def _refine(
-    a: Features, b: Features, points_a: Tensor, points_b: Tensor, linear: Tensor, zoom: float, resolution: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Refined `points_b`, their correlation and their standard error, with a seen at `resolution`.
+def _align(a: Features, b: Features, found: Placed, zoom: float, resolution: float) -> tuple[Tensor, Tensor]:
+    """Refined points in b, and whether their patches agree, with a seen at `resolution`."""
+    image_a, to_a = _image_at(a, resolution, found.linear.device)
+    image_b, to_b = _image_at(b, resolution / zoom, found.linear.device)
+    linear = found.linear * found.linear.new_tensor(np.outer(to_b.diagonal()[:2], 1 / to_a.diagonal()[:2]))
+    start = transform(to_b, found.points_b)
+    moved, correlation, _ = align_patches(image_a, transform(to_a, found.points_a), image_b, start, linear)
+    good = (correlation > MIN_CORRELATION) & ((moved - start).norm(dim=1) < LONGEST_MOVE)
+    return torch.where(good[:, None], transform(np.linalg.inv(to_b), moved), found.points_b), good
 
-    Points and `linear` are in the originals' px.
-    """
-    image_a, to_a = _image_at(a, resolution, linear.device)
-    image_b, to_b = _image_at(b, resolution / zoom, linear.device)
-    linear = linear * linear.new_tensor(np.outer(to_b.diagonal()[:2], 1 / to_a.diagonal()[:2]))
-    start = transform(to_b, points_b)
-    moved, correlation, error = align_patches(image_a, transform(to_a, points_a), image_b, start, linear)
-    correlation = torch.where((moved - start).norm(dim=1) < LONGEST_MOVE, correlation, 0)
-    return transform(np.linalg.inv(to_b), moved), correlation, error
+
+def _refine(a: Features, b: Features, found: Placed, scores: Tensor, zoom: float) -> tuple[Tensor, Tensor]:
+    """Refined points in b, and which matches to keep. `zoom` is px of b for each px of a."""
+    coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
+    points_b, good = _align(a, b, found, zoom, coarse)
+    if fine > 1.3 * coarse:
+        points_b, _ = _align(a, b, found._replace(points_b=points_b), zoom, fine)
+    positions = torch.cat([found.points_a, points_b / zoom], 1) * coarse
+    distance = epipolar_distance(positions[None], (scores * good)[None].square(), rounds=6)[0]
+    stray = (distance > (5 * distance.median()).clamp_min(STRAY)) & (scores < INDEPENDENT)
+    return points_b, good & ~stray
 
 
 def finish(a: Features, b: Features, found: Pass, settings: Settings) -> Found:
+    """Nearest neighbours have no local maps, so they are neither grown nor refined."""
     geometric = found.solver != "nearest"
     seeds = _grown(found, settings.growth_rounds if geometric else 0)
     index_a, index_b, scores, linear = (values[0, seeds.confidence[0] > 0] for values in seeds)
@@ -77,18 +97,11 @@ def finish(a: Features, b: Features, found: Pass, settings: Settings) -> Found:
         transform(np.linalg.inv(features.view.to_view), features.view.points.to(index.device)[index])
         for features, index in ((a, index_a), (b, index_b))
     )
-    kept = torch.ones_like(scores, dtype=torch.bool)
+    kept = scores > 0
     if settings.refine and geometric and len(scores):
         to_a, from_b = found.view_a.to_view[:2, :2], np.linalg.inv(found.view_b.to_view[:2, :2])
-        linear = linear.new_tensor(from_b) @ linear @ linear.new_tensor(to_a)
+        placed = Placed(points_a, points_b, linear.new_tensor(from_b) @ linear @ linear.new_tensor(to_a))
         zoom = float(np.clip(abs(np.linalg.det(from_b @ typical_map(found) @ to_a)) ** 0.5, 1e-3, 1e3))
-        coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
-        moved, correlation, error = _refine(a, b, points_a, points_b, linear, zoom, coarse)
-        good = correlation > MIN_CORRELATION
-        if fine > 1.3 * coarse:
-            finer, correlation, _ = _refine(a, b, points_a, moved, linear, zoom, fine)
-            moved = torch.where(correlation[:, None] > MIN_CORRELATION, finer, moved)
-        points_b = torch.where(good[:, None], moved, points_b)
-        kept = good | (good.sum() < ENOUGH)
+        points_b, kept = _refine(a, b, placed, scores, zoom)
     parts = torch.stack([index_a, index_b], 1), points_a, points_b, scores
     return Found(*(values[kept].numpy(force=True) for values in parts), found.solver)

@@ -18,7 +18,7 @@ from s3match.network.keypoints import SUPPRESSED
 from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
 
 SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
-THRESHOLDS = {"scgm": 0.3, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
+THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
 WEAK = 20.0  # the strength below which SCGM's result is compared with the spectral solver's
 
 

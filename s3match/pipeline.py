@@ -11,18 +11,21 @@ from s3match import alignment
 from s3match.extraction import redescribe
 from s3match.features import Features, View
 from s3match.finishing import finish
+from s3match.graph.construction import find_candidates
 from s3match.graph.scgm import Scgm
-from s3match.graph.seeds import Seeds
+from s3match.graph.seeds import Seeds, promise
 from s3match.matches import Found
 from s3match.network.model import Network
-from s3match.pairing import Pass, run_pass
+from s3match.pairing import Pass, attend, run_pass
 from s3match.settings import Settings
 
 # Thresholds on a pass's strength, the expected number of right seeds.
-HINT = 5.0  # enough to align the views and look again
-BELIEVED = 14.0  # enough to answer; decided before growth, which would invent matches
-SURE = 40.0  # enough not to search
+HINT = 6.0  # enough to align the views and look again
+BELIEVED = 14.0  # enough to grow from; growth would invent matches from less
+SURE = 70.0  # enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
+EVIDENCE = 12.0  # the sum of final scores below which a result is dropped
+SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 
 
 @dataclass(frozen=True)
@@ -34,28 +37,26 @@ class Pipeline:
     def match(self, pairs: Sequence[tuple[Features, Features]], solver: str) -> list[Found]:
         """The first pass takes all pairs in one batch. Images with no common view get no matches."""
         passes = self._run([(a.view, b.view) for a, b in pairs], self.settings.max_keypoints, solver)
-        results = []
-        for (a, b), first in zip(pairs, passes, strict=True):
-            found = self._retry(a, b, first, solver) if self.settings.align and solver != "nearest" else first
-            believed = found.strength >= BELIEVED or solver == "nearest"
-            results.append(finish(a, b, found, self.settings) if believed else Found.nothing(found.solver))
-        return results
+        return [self._conclude(a, b, first, solver) for (a, b), first in zip(pairs, passes, strict=True)]
+
+    def _conclude(self, a: Features, b: Features, best: Pass, solver: str) -> Found:
+        if solver == "nearest":
+            return finish(a, b, best, self.settings)
+        if self.settings.align and min(len(a), len(b)) >= BELIEVED:
+            best = self._search(a, b, self._realign(a, b, best, solver), solver)
+        if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= EVIDENCE:
+            return found
+        return Found.nothing(best.solver)
 
     def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str) -> list[Pass]:
         return run_pass(self.network, self.scgm, pairs, count, self.settings.attention, solver)
 
-    def _retry(self, a: Features, b: Features, best: Pass, solver: str) -> Pass:
-        if best.strength >= AMPLE * self.settings.max_keypoints:
-            return best
-        if best.strength >= HINT and not alignment.is_aligned(alignment.typical_map(best)):
-            best = _merge(best, self._aligned(a, b, best, solver))
-        for warps in alignment.hypotheses(self.settings.search):
-            if best.strength >= SURE:
-                break
-            hint = self._probe(a, b, warps, solver)
-            if hint.strength >= max(HINT, best.strength / 2):
-                best = max(best, self._aligned(a, b, hint, solver), key=lambda found: found.strength)
-        return best
+    def _realign(self, a: Features, b: Features, found: Pass, solver: str) -> Pass:
+        """A second pass, where it is likely to pay."""
+        ample = AMPLE * self.settings.max_keypoints
+        if not HINT <= found.strength < ample or alignment.is_aligned(alignment.typical_map(found)):
+            return found
+        return _merge(found, self._aligned(a, b, found, solver))
 
     def _aligned(self, a: Features, b: Features, hint: Pass, solver: str) -> Pass:
         warps = alignment.aligning_warps(a, b, hint)
@@ -65,20 +66,31 @@ class Pipeline:
         )
         return self._run([(view_a, view_b)], self.settings.max_keypoints, solver)[0]
 
-    def _probe(self, a: Features, b: Features, warps: Sequence[alignment.Warps], solver: str) -> Pass:
+    def _search(self, a: Features, b: Features, best: Pass, solver: str) -> Pass:
         @cache
-        def view(features: Features, warp: tuple[float, ...]) -> View:
-            linear = np.reshape(warp, (2, 2)) * alignment.probe_scale(features)
-            return redescribe(self.network, features, linear, (1.0,), 2 * alignment.PROBE_KEYPOINTS)
+        def probe(features: Features, warp: tuple[float, ...]) -> View:
+            return alignment.probe(self.network, features, np.reshape(warp, (2, 2)))
 
-        pairs = [(view(a, tuple(warp_a.flat)), view(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
-        solver = "scgm" if solver == "auto" and self.scgm else solver
-        return max(self._run(pairs, alignment.PROBE_KEYPOINTS, solver), key=lambda found: found.strength)
+        for warps in alignment.hypotheses(self.settings.search):
+            if best.strength >= SURE:
+                break
+            pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
+            ranked = promise(find_candidates(*attend(self.network, pairs, False))).argsort(descending=True).tolist()
+            shortlist = [pairs[index] for index in ranked[: SHORTLIST * self.settings.search]]
+            hint = max(self._run(shortlist, alignment.PROBE_KEYPOINTS, solver), key=_strength)
+            if hint.strength >= max(HINT, best.strength / 3):
+                found = self._aligned(a, b, hint, solver)
+                best = max(best, self._realign(a, b, found, solver), key=_strength)
+        return best
+
+
+def _strength(found: Pass) -> float:
+    return found.strength
 
 
 def _merge(first: Pass, second: Pass) -> Pass:
     """The stronger pass, with the seeds of both: each alignment suits some surfaces better."""
-    weaker, stronger = sorted((first, second), key=lambda found: found.strength)
+    weaker, stronger = sorted((first, second), key=_strength)
     if weaker.strength < BELIEVED:
         return stronger
     from_a, from_b = (

@@ -7,7 +7,7 @@ from torch import Tensor
 from s3match.graph.edges import inverse
 from s3match.network.keypoints import window_offsets
 
-RADIUS = 5  # samples
+RADIUS = 6  # samples
 STEPS = 3
 LONGEST_STEP = 1.5  # samples
 DAMPING = 1e-3

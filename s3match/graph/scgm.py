@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from s3match.graph import edges as geometry
 from s3match.graph.association import AssociationGraph, gather
 from s3match.graph.construction import NEIGHBOURS, Candidates, Nodes
+from s3match.graph.epipolar import epipolar_distance
 from s3match.graph.neighbours import nearest
 from s3match.graph.ngm import NgmLayer
 from s3match.graph.spline import SplineEncoder
@@ -21,25 +22,6 @@ CHANNELS, HEADS, SINKHORN_ITERATIONS = 32, 4, 2
 ANCHOR_SHARES = (None, 1 / 4, 1 / 12)  # of the candidates, that a layer takes neighbours from; None keeps the graph's
 NODE_NEIGHBOURS, NODE_REACH = 4, 40.0  # of the graph encoder; px
 CUES, NODE_GEOMETRY, EDGE_GEOMETRY = 8, 9, 4
-
-
-def epipolar_distance(positions: Tensor, weights: Tensor, rounds: int = 3) -> Tensor:
-    """Each candidate's Sampson distance (P, C) in px from a fundamental matrix fitted by reweighted least squares."""
-    unit = 300.0  # px
-    centre = (weights[:, None] @ positions) / (weights.sum(1)[:, None, None] + 1e-6)
-    a, b = (F.pad(side, (0, 1), value=1.0) for side in ((positions - centre) / unit).chunk(2, -1))
-    rows = (b[..., None] * a[..., None, :]).flatten(2)
-    solution, robust = rows.new_ones(len(rows), 9, 1), weights
-    for _ in range(rounds):
-        moments = (rows * (robust / (robust.sum(1, keepdim=True) + 1e-9))[..., None]).mT @ rows
-        inverse = torch.linalg.inv_ex(moments + 1e-6 * torch.eye(9, device=rows.device)).inverse
-        for _ in range(3):  # inverse iteration, for the smallest eigenvector
-            solution = F.normalize(inverse @ solution, dim=1)
-        matrix = solution.view(-1, 3, 3)
-        slope = geometry.squared_norm((a @ matrix.mT)[..., :2]) + geometry.squared_norm((b @ matrix)[..., :2])
-        distance = (unit * (rows @ solution)[..., 0].abs() / (slope + 1e-9).sqrt()).nan_to_num(unit)
-        robust = weights / (1 + (distance / 3).square())
-    return distance
 
 
 @torch.no_grad()

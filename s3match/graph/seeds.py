@@ -12,8 +12,8 @@ from s3match.graph.neighbours import nearest
 from s3match.graph.spectral import balanced_smac
 
 SEED_NEIGHBOURS = 16
-MIN_SUPPORT = 3.0  # neighbours that agree with a seed's local map
-SHIFT_TOLERANCE = (3.0, 0.06)  # px + share of the distance to those neighbours
+MIN_SUPPORT = 2.0  # neighbours that agree with a seed's local map
+SHIFT_TOLERANCE = (4.0, 0.1)  # px + share of the distance to those neighbours
 
 
 class Seeds(NamedTuple):
@@ -25,13 +25,24 @@ class Seeds(NamedTuple):
     linear: Tensor  # (P, M, 2, 2)
 
 
-def spectral_scores(candidates: Candidates) -> Tensor:
-    """Balanced SMAC's score (P, C) of each candidate, with edges compared under the dominant turn and zoom."""
+def _affinities(candidates: Candidates) -> tuple[Tensor, Tensor]:
+    """Of candidates (P, C), and of edges (P, C, K) compared under the dominant turn and zoom."""
     graph, unary = candidates.graph, candidates.probability.sqrt()
     edges = geometry.find_edges(graph, candidates.positions)
     similarity = geometry.dominant_similarity(edges, unary[..., None] * gather(unary, graph.neighbours))
-    pairwise = geometry.affinity(edges, geometry.disagreement(edges, similarity), geometry.LOOSE)
-    return balanced_smac(graph, unary, pairwise)
+    return unary, geometry.affinity(edges, geometry.disagreement(edges, similarity), geometry.LOOSE)
+
+
+def spectral_scores(candidates: Candidates) -> Tensor:
+    """Balanced SMAC's score (P, C) of each candidate."""
+    return balanced_smac(candidates.graph, *_affinities(candidates))
+
+
+def promise(candidates: Candidates) -> Tensor:
+    """The matching objective xᵀWx (P,) at the descriptors' own probabilities: a cheap way to rank pairs of views."""
+    _, pairwise = _affinities(candidates)
+    x = candidates.probability
+    return (x * (pairwise * gather(x, candidates.graph.neighbours)).sum(2)).sum(1)
 
 
 def choose(graph: AssociationGraph, scores: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,7 +21,9 @@ def sample(level: Tensor, points: Tensor, stride: int) -> Tensor:
     # Whole rows of a channels-last level are read at once, which grid_sample cannot do.
     rows = level.permute(0, 2, 3, 1).reshape(-1, channels)
     if level.is_cpu and not torch.is_grad_enabled():  # fused, but with a slow gradient
-        return F.embedding_bag(index.view(-1, 4), rows, mode="sum", per_sample_weights=weights.view(-1, 4)).view(*x.shape, channels)
+        return F.embedding_bag(index.view(-1, 4), rows, mode="sum", per_sample_weights=weights.view(-1, 4)).view(
+            *x.shape, channels
+        )
     return (rows.index_select(0, index.flatten()).view(*index.shape, channels) * weights[..., None]).sum(2)
 
 

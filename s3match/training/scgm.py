@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from s3match.alignment import probe
+from s3match.coordinates import transform
 from s3match.devices import fast_dtype
 from s3match.extraction import extract
 from s3match.graph.association import gather
@@ -28,14 +30,14 @@ from s3match.training.scenes import random_scene
 from s3match.weights import save_weights
 
 RATE = 0.008
-SIZES = (  # a full pass, a cheaper one, and a probe of the alignment search
+SIZES = (
     Settings(max_keypoints=2048, max_size=608),
-    Settings(max_keypoints=1024, max_size=432),
-    Settings(max_keypoints=1024, max_size=432),
-    Settings(max_keypoints=768, max_size=352, scales=(1.0,)),
+    Settings(max_keypoints=1024, max_size=512),
+    Settings(max_keypoints=1024, max_size=608, scales=(0.7, 0.5)),
 )
+PROBED = 0.25  # share of the examples that are seen as in the alignment search
 RIGHT, WRONG = 3.0, 6.0  # px in the smaller view; candidates in between are left out of the loss
-REUSE, REMEMBERED = 4, 500  # steps for each new example, which costs more than a step; examples kept
+REUSE, REMEMBERED = 3, 500  # steps for each new example, which costs more than a step; examples kept
 MIXED = 0.08  # share of the examples
 CONTRASTED = 128  # matches
 FEW = 100  # matches; the loss is per true match only in pairs with more than about this many
@@ -55,7 +57,10 @@ def make_example(network: Network, photos: Sequence[np.ndarray], rng: np.random.
     settings = SIZES[rng.integers(len(SIZES))]
     photo, *others = (photos[index] for index in rng.choice(len(photos), 3, replace=len(photos) < 3))
     scene = random_scene(rng, photo, others, settings.max_size)
-    view_a, view_b = (extract(network, "", Grey(pixels, None), settings).view for pixels in scene[:2])
+    features = [extract(network, "", Grey(pixels, None), settings) for pixels in scene[:2]]
+    probed = rng.random() < PROBED
+    view_a, view_b = (probe(network, one, np.eye(2)) if probed else one.view for one in features)
+    original_a, original_b = (np.linalg.inv(view.to_view) for view in (view_a, view_b))
     a, b = (select(pool, settings.max_keypoints)[0] for pool in attend(network, [(view_a, view_b)], True))
     rate = MIX_RATE * rng.random() if rng.random() < MIXED else 0.0
     original = torch.cat([a.descriptors, a.mean[:, :, None]], 2)
@@ -65,12 +70,12 @@ def make_example(network: Network, photos: Sequence[np.ndarray], rng: np.random.
         a = a._replace(descriptors=mixed[:, :, :-1], mean=mixed[:, :, -1])
     candidates = find_candidates(a, b)
 
-    pixels = b.points[0].round().long()
+    pixels = transform(original_b, b.points[0]).round().long().clamp(0, len(scene.b) - 1)
     truth = torch.from_numpy(scene.b_to_a).to(pixels.device)[pixels[:, 1], pixels[:, 0]][None]
     own, mixed_in = (
         ((gather(points, candidates.graph.index_a) - gather(truth, candidates.graph.index_b)).norm(dim=-1))
-        / max(1.0, scene.zoom)
-        for points in (a.points, gather(a.points, partner))
+        / (max(1.0, scene.zoom) * original_a[0, 0])
+        for points in transform(original_a, torch.stack([a.points, gather(a.points, partner)]))
     )
     labels = (1 - rate) * (own < RIGHT) + rate * (mixed_in < RIGHT)  # Eq. 5
     return Example(a, b, candidates, labels, ~((own >= RIGHT) & (own < WRONG)))
@@ -95,7 +100,9 @@ def scgm_losses(scgm: Scgm, projection: nn.Module, example: Example) -> dict[str
         for logits in scgm.classify(a, b, *encoded, candidates)
     )
     label, best = (labels * counted + torch.rand_like(labels) / 4).topk(min(CONTRASTED, labels.shape[1]))
-    ends = (gather(nodes, gather(index, best)) for nodes, index in zip(encoded, (graph.index_a, graph.index_b), strict=True))
+    ends = (
+        gather(nodes, gather(index, best)) for nodes, index in zip(encoded, (graph.index_a, graph.index_b), strict=True)
+    )
     contrastive = node_contrastive_loss(*map(projection, ends), label > 0.5)  # type: ignore[call-arg, misc]
     return {"matching": last, "early": 0.4 * torch.stack(early).sum(), "contrastive": CONTRASTIVE_WEIGHT * contrastive}
 

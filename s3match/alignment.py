@@ -1,5 +1,6 @@
 """Retries in warped views: a search for the turn, zoom or tilt of a failed pair, and a second, aligned pass."""
 
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
@@ -8,11 +9,14 @@ import torch
 from s3match.coordinates import rotation
 from s3match.extraction import redescribe
 from s3match.features import Features, View
+from s3match.graph.construction import find_candidates
+from s3match.graph.seeds import promise
 from s3match.network.model import Network
-from s3match.pairing import Pass
+from s3match.pairing import Pass, attend
 
 PROBE_SIZE = 336  # px, the longer side of a view in the search
 PROBE_KEYPOINTS = 1024
+THUMBNAIL, THUMBNAIL_KEYPOINTS = 0.55, 256  # the size is a share of PROBE_SIZE
 MOST_TURN, MOST_ZOOM, MOST_STRETCH = 12.0, 1.3, 1.3  # degrees and ratios that count as aligned
 IDENTITY = np.eye(2)
 
@@ -41,15 +45,30 @@ def hypotheses(depth: int) -> list[list[Warps]]:
     if depth > 1:
         tilts = [_tilt(2.5, 45), _tilt(2.5, 135), *(_tilt(5, degrees) for degrees in range(0, 180, 30))]
         rounds.append([(1.6 * a, 1.6 * b) for a, b in either_side(tilts)])
-        tilted = either_side([_tilt(3.5, degrees) for degrees in range(0, 180, 45)])
+        far = [_tilt(6, degrees) * zoom for degrees in range(0, 180, 30) for zoom in (0.5, 0.85)]
+        rounds.append([pair for warp in far for pair in ((warp, IDENTITY * 2.1), (IDENTITY * 2.1, warp))])
+        rounds.append([(2 * _tilt(3, degrees), 2 * _tilt(3, degrees + 90)) for degrees in range(0, 180, 45)])
+        tilted = either_side([_tilt(3, 0), _tilt(3, 90)])
         rounds.append([(1.3 * a, 1.3 * turn @ b) for (a, b), turn in product(tilted, turns)])
     return rounds if depth else []
 
 
-def probe(network: Network, features: Features, warp: np.ndarray) -> View:
+def probe(network: Network, features: Features, warp: np.ndarray, count: int = PROBE_KEYPOINTS) -> View:
     """A small view under `warp` (2, 2), at one scale."""
     scale = PROBE_SIZE / (features.grey.numel() * 4 / 3) ** 0.5
-    return redescribe(network, features, warp * scale, (1.0,), PROBE_KEYPOINTS)
+    return redescribe(network, features, warp * scale, (1.0,), count)
+
+
+def rank(network: Network, pairs: Sequence[tuple[View, View]]) -> list[int]:
+    """Pairs of views, the most promising first."""
+    return promise(find_candidates(*attend(network, pairs, False))).argsort(descending=True, stable=True).tolist()
+
+
+def looks_turned(network: Network, a: Features, b: Features) -> bool:
+    """Whether thumbnails agree better after a quarter or half turn. A symmetric pattern can match well unturned."""
+    thumbnail = probe(network, a, IDENTITY * THUMBNAIL, THUMBNAIL_KEYPOINTS)
+    turned = (probe(network, b, rotation(turn) * THUMBNAIL, THUMBNAIL_KEYPOINTS) for turn in (0, 90, 180, 270))
+    return rank(network, [(thumbnail, view) for view in turned])[0] != 0
 
 
 def _own_linear(features: Features, view: View) -> np.ndarray:

@@ -11,12 +11,11 @@ from s3match import alignment
 from s3match.extraction import redescribe
 from s3match.features import Features, View
 from s3match.finishing import finish
-from s3match.graph.construction import find_candidates
 from s3match.graph.scgm import Scgm
-from s3match.graph.seeds import Seeds, promise
+from s3match.graph.seeds import Seeds
 from s3match.matches import Found
 from s3match.network.model import Network
-from s3match.pairing import Pass, attend, run_pass
+from s3match.pairing import Pass, run_pass
 from s3match.settings import Settings
 
 # Thresholds on a pass's strength, the expected number of right seeds.
@@ -24,6 +23,7 @@ HINT = 6.0  # enough to align the views and look again
 BELIEVED = 14.0  # enough to grow from; growth would invent matches from less
 SURE = 70.0  # enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
+CERTAIN = 0.35  # of the keypoints: enough not to check for a turn
 EVIDENCE = 12.0  # the sum of final scores below which a result is dropped
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 
@@ -71,14 +71,14 @@ class Pipeline:
         def probe(features: Features, warp: tuple[float, ...]) -> View:
             return alignment.probe(self.network, features, np.reshape(warp, (2, 2)))
 
-        for warps in alignment.hypotheses(self.settings.search):
-            if best.strength >= SURE:
+        for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
+            doubtful = depth == 0 and best.strength < CERTAIN * self.settings.max_keypoints
+            if best.strength >= SURE and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break
             pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
-            ranked = promise(find_candidates(*attend(self.network, pairs, False))).argsort(descending=True).tolist()
-            shortlist = [pairs[index] for index in ranked[: SHORTLIST * self.settings.search]]
+            shortlist = [pairs[index] for index in alignment.rank(self.network, pairs)[: SHORTLIST * self.settings.search]]
             hint = max(self._run(shortlist, alignment.PROBE_KEYPOINTS, solver), key=_strength)
-            if hint.strength >= max(HINT, best.strength / 3):
+            if hint.strength >= max(HINT, best.strength / 4):
                 found = self._aligned(a, b, hint, solver)
                 best = max(best, self._realign(a, b, found, solver), key=_strength)
         return best

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from s3match.storage import atomic
+from s3match.training import workers
 
 HOLD = 0.4  # share of the run at the full learning rate, which then falls linearly to zero
 WARM_UP = 30  # steps
@@ -65,37 +67,42 @@ def fit(
     checkpoint, rates = out / f"{name}.checkpoint", [group["lr"] for group in optimiser.param_groups]
     state: dict[str, Any] = {"step": 0, "seconds": 0.0, "log": []}
     if checkpoint.exists():
-        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
-        model.load_state_dict(state.pop("model"))
-        optimiser.load_state_dict(state.pop("optimiser"))
+        try:
+            state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+            model.load_state_dict(state.pop("model"))
+            optimiser.load_state_dict(state.pop("optimiser"))
+        except (RuntimeError, KeyError, EOFError, UnpicklingError) as error:
+            raise ValueError(f"{checkpoint} is damaged or from another model: remove it, or use a new folder") from error
     torch.set_flush_denormal(True)  # softmax gradients underflow, and a CPU is very slow on denormal numbers
     start, recent = time.monotonic() - state["seconds"], defaultdict(list)
     progress = reported = budget.progress(state["step"], state["seconds"])
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(desc=name, total=1.0, initial=progress, bar_format=layout, mininterval=1) as bar:
+    with tqdm(desc=name, total=1.0, initial=progress, bar_format=layout, mininterval=1, disable=workers.rank() > 0) as bar:
         while progress < 1:
             share = min((state["step"] + 1) / WARM_UP, 1.0) * min(1.0, (1 - progress) / (1 - HOLD))
             for group, rate in zip(optimiser.param_groups, rates, strict=True):
                 group["lr"] = rate * share
-            rng = np.random.default_rng([budget.seed, state["step"]])
+            rng = np.random.default_rng([budget.seed, state["step"], workers.rank()])
             torch.default_generator.manual_seed(int(rng.integers(2**31)))
             model.train()
             for key, value in _descend(model, optimiser, step_losses(rng)).items():
                 recent[key].append(value)
             state["step"] += 1
-            seconds = time.monotonic() - start
+            seconds = workers.agreed(time.monotonic() - start)
             progress = budget.progress(state["step"], seconds)
             bar.update(progress - bar.n)
             if progress == 1 or progress - reported >= 1 / REPORTS or seconds - state["seconds"] > LONGEST_GAP:
                 model.eval()
                 with torch.no_grad():
-                    scores = report()
+                    scores = report() if workers.rank() == 0 else {}
                 means = {key: float(np.mean(values)) for key, values in recent.items()}
                 state["log"].append({"step": state["step"], "minutes": seconds / 60, **means, **scores})
                 state["seconds"], reported = seconds, progress
-                with atomic(checkpoint) as temporary:
-                    torch.save({**state, "model": model.state_dict(), "optimiser": optimiser.state_dict()}, temporary)
-                _write_log(state["log"], out, name)
+                if workers.rank() == 0:
+                    with atomic(checkpoint) as temporary:
+                        parts = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
+                        torch.save(state | parts, temporary)
+                    _write_log(state["log"], out, name)
                 bar.set_postfix(loss=means["loss"], **scores)
                 recent.clear()
     torch.set_flush_denormal(False)
@@ -107,6 +114,7 @@ def _descend(model: nn.Module, optimiser: torch.optim.Optimizer, terms: dict[str
     loss = torch.stack([term for term in terms.values() if term.requires_grad]).sum()
     optimiser.zero_grad()
     loss.backward()
+    workers.average_gradients(model)
     if nn.utils.clip_grad_norm_(model.parameters(), 5.0).isfinite():
         optimiser.step()
     return {key: value.item() for key, value in {"loss": loss, **terms}.items()}

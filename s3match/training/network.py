@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from s3match.network.model import Network
+from s3match.training import workers
 from s3match.training.budget import Budget, fit, muon
 from s3match.training.objective import network_losses
 from s3match.training.views import Distortion, random_pair
@@ -32,7 +33,7 @@ def train_network(
     rate: float = RATE,
     quality_loss: bool = True,
 ) -> list[dict[str, float]]:
-    """Write OUT/weights.safetensors at each checkpoint, and return the log."""
+    """Write OUT/weights.safetensors at each checkpoint, and return the log. `network` ends as the saved average."""
     network = network.to(device)
 
     def average(old: list[Tensor], new: list[Tensor], count: Tensor) -> None:
@@ -59,4 +60,7 @@ def train_network(
         return {"validation recall": float(np.mean(recalls))}
 
     both = torch.nn.ModuleDict({"network": network, "averaged": averaged})
-    return fit(both, muon(network, rate), step, report, out, "network", budget)
+    log = fit(both, muon(network, rate), step, report, out, "network", budget)
+    network.load_state_dict(averaged.module.state_dict())
+    workers.share(network)
+    return log

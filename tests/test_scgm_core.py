@@ -9,7 +9,8 @@ from scipy.interpolate import RegularGridInterpolator
 from scipy.optimize import linear_sum_assignment
 
 from s3match.graph.association import AssociationGraph
-from s3match.graph.ngm import Ngm, aggregate
+from s3match.graph.bbgm import blackbox_match, quadratic_match
+from s3match.graph.ngm import NgmLayer, aggregate
 from s3match.graph.sinkhorn import sinkhorn
 from s3match.graph.spline import SplineConvolution, SplineEncoder, spline_basis
 from s3match.training.graph_augmentation import candidate_labels, delete_nodes, insert_nodes, mix_labels, mix_nodes
@@ -76,19 +77,19 @@ def test_each_head_weights_its_own_channels():
 
 
 def test_ngm_ignores_padding():
-    graph, model = complete(4, 5, pairs=2, keep=0.6), Ngm(2, heads=2)
+    graph, model = complete(4, 5, pairs=2, keep=0.6), NgmLayer(2, 16, heads=2)
     x, affinity = torch.randn(2, 20, 2), torch.rand(2, 20, 3, 2)
     other = torch.where(graph.valid[..., None], x, 100 * torch.randn_like(x))
     torch.testing.assert_close(model(x, graph, affinity)[graph.valid], model(other, graph, affinity)[graph.valid])
 
 
 def test_tensors_are_made_on_the_inputs_device():
-    graph, model, encoder = complete(4, 4), Ngm(1), SplineEncoder(8, 4)
+    graph, model, encoder = complete(4, 4), NgmLayer(1, 16), SplineEncoder(8, 4)
     features, valid, affinity = torch.randn(1, 4, 8), torch.ones(1, 4, dtype=torch.bool), torch.rand(1, 16, 3, 1)
     edges = torch.rand(1, 4, 2, 2), torch.randint(4, (1, 4, 2)), torch.ones(1, 4, 2, dtype=torch.bool)
     with torch.device("meta"):
         mixed, partner = mix_nodes(encoder(features, *edges), delete_nodes(valid, 0.1))
-        plan = sinkhorn(graph, model((mixed @ features.mT).view(1, 16, 1), graph, affinity), 3)
+        plan = sinkhorn(graph, model((mixed @ features.mT).view(1, 16, 1), graph, affinity)[..., 0], 3)
         loss = permutation_loss(plan, mix_labels(graph, partner, partner), graph.valid)
         assert math.isfinite((loss + node_contrastive_loss(mixed, features, valid)).item())
 
@@ -136,3 +137,32 @@ def test_soft_labels_give_equation_5(loss):
     expected = 0.6 * loss(plan, true, valid) + 0.4 * loss(plan, permuted, valid)
     torch.testing.assert_close(loss(plan, 0.6 * true + 0.4 * permuted, valid), expected)
     assert loss(true, true, valid) == pytest.approx(0, abs=1e-4) and loss(permuted, true, valid) >= 2
+
+
+def objective(graph, unary, pairwise, x):
+    return (unary * x).sum(-1) + (pairwise * x[..., None] * x[..., graph.neighbours[0]]).sum((-1, -2))
+
+
+def test_quadratic_solver_is_near_brute_force_and_may_leave_nodes_out():
+    every = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * 12)
+    every = every[(every.view(-1, 3, 4).sum(1) <= 1).all(1) & (every.view(-1, 3, 4).sum(2) <= 1).all(1)]
+    exact, sizes = 0, set()
+    for _ in range(30):
+        graph, unary, pairwise = complete(3, 4, keep=0.9), torch.randn(1, 12) - 0.7, torch.rand(1, 12, 3) / 2
+        allowed = every[(every <= graph.valid).all(1)]
+        x = quadratic_match(graph, unary, pairwise)
+        assert (allowed == x).all(1).any()
+        exact += objective(graph, unary, pairwise, x) > objective(graph, unary, pairwise, allowed).max() - 1e-4
+        sizes.add(int(x.sum()))
+    assert exact >= 25 and len(sizes) > 1
+
+
+def test_bbgm_learns_through_its_edges_what_unary_scores_cannot_give():
+    slots, labels = torch.arange(16)[None], torch.eye(4).view(1, 16)
+    graph = AssociationGraph(slots // 4, slots % 4, slots >= 0, slots.expand(16, 16)[None], 4, 4)
+    unary, pairwise = 1 + torch.rand(1, 16) / 2, torch.zeros(1, 16, 16, requires_grad=True)
+    assert not quadratic_match(graph, unary, pairwise).equal(labels)
+    for _ in range(20):
+        loss = hamming_loss(blackbox_match(graph, unary, pairwise, labels), labels, graph.valid)
+        pairwise = pairwise - 8 * torch.autograd.grad(loss, pairwise)[0]
+    assert quadratic_match(graph, unary, pairwise).equal(labels)

@@ -41,30 +41,3 @@ class NgmLayer(nn.Module):
         x = self.own(x) + aggregate(self.message(x) * graph.valid[..., None], graph.neighbours, affinity)
         assignment = sinkhorn(graph, self.classifier(x)[..., 0] / self.temperature, self.sinkhorn_iterations)
         return torch.cat([x, assignment[..., None]], -1)
-
-
-class Ngm(nn.Module):
-    """A stack of layers and a classifier. The defaults are those of the paper's code."""
-
-    def __init__(
-        self,
-        in_channels: int,
-        channels: int = 16,
-        layers: int = 3,
-        heads: int = 1,
-        sinkhorn_iterations: int = 20,
-        temperature: float = 0.05,
-    ) -> None:
-        super().__init__()
-        self.temperature = temperature
-        self.layers = nn.ModuleList(
-            NgmLayer(channels + 1 if depth else in_channels, channels, heads, sinkhorn_iterations, temperature)
-            for depth in range(layers)
-        )
-        self.classifier = nn.Linear(channels + 1, 1)
-
-    def forward(self, x: Tensor, graph: AssociationGraph, affinity: Tensor) -> Tensor:
-        """Logits (P, C), which `sinkhorn` turns into an assignment."""
-        for layer in self.layers:
-            x = layer(x, graph, affinity)
-        return self.classifier(x)[..., 0] / self.temperature

@@ -8,17 +8,22 @@ from s3match.graph.association import gather
 RESIDUAL_WEIGHT = 0.1
 
 
+def bilinear_corners(position: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """The flat indices and weights (4, ...) of the knots of a square grid around `position` (..., 2), as (x, y)."""
+    low = position.floor().clamp(max=side - 2)
+    x, y = (position - low).unbind(-1)
+    first = low[..., 1].long() * side + low[..., 0].long()
+    knots = torch.stack([first, first + 1, first + side, first + side + 1])
+    return knots, torch.stack([(1 - x) * (1 - y), x * (1 - y), (1 - x) * y, x * y])
+
+
 def spline_basis(offsets: Tensor, neighbours: Tensor, kernel: int) -> tuple[Tensor, Tensor]:
     """For each edge, the four (neighbour, knot) rows that a degree-1 B-spline touches, and their weights.
 
     `offsets` is (P, N, K, 2) in [-1, 1] and `neighbours` (P, N, K). Both results are (4, P, N, K).
     """
-    position = (offsets.clamp(-1, 1) + 1) * ((kernel - 1) / 2)
-    low = position.floor().clamp(max=kernel - 2)
-    x, y = (position - low).unbind(-1)
-    first = (neighbours * kernel + low[..., 1].long()) * kernel + low[..., 0].long()
-    rows = torch.stack([first, first + 1, first + kernel, first + kernel + 1])
-    return rows, torch.stack([(1 - x) * (1 - y), x * (1 - y), (1 - x) * y, x * y])
+    knots, weights = bilinear_corners((offsets.clamp(-1, 1) + 1) * ((kernel - 1) / 2), kernel)
+    return neighbours * kernel**2 + knots, weights
 
 
 class SplineConvolution(nn.Module):

@@ -19,7 +19,7 @@ def _shuffled(valid: Tensor, generator: torch.Generator | None) -> Tensor:
     return (_uniform(valid, generator) - 2 * valid).argsort(1)
 
 
-def delete_nodes(valid: Tensor, rate: float, generator: torch.Generator | None = None) -> Tensor:
+def delete_nodes(valid: Tensor, rate: float | Tensor, generator: torch.Generator | None = None) -> Tensor:
     """The mask after dropping each node with probability `rate`; its partner in the other view becomes an outlier."""
     return valid & (_uniform(valid, generator) >= rate)
 

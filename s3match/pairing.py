@@ -17,9 +17,11 @@ from s3match.network.attention import read_attended
 from s3match.network.keypoints import SUPPRESSED
 from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
 
+MOST_SUPPRESSION = 99.0
 SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
 THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
-WEAK = 20.0  # the strength below which SCGM's result is compared with the spectral solver's
+WEAK = 14.0  # the strength below which SCGM's result is compared with the spectral solver's
+CONVINCING = 50.0  # the strength that the spectral solver then needs, as it is more easily fooled
 
 
 class Pass(NamedTuple):
@@ -61,7 +63,7 @@ def _nodes(views: Sequence[View], attended: Sequence[Tensor | None], like: Tenso
             offset, context = where.new_zeros(1, len(where)), where.new_zeros(1, len(where), 0)
         else:
             offset, context = read_attended(maps, transform(view.to_coarse, where)[None])
-        scores.append(view.logits.to(like.device) + offset[0])
+        scores.append(view.logits.to(like.device) + offset[0].clamp_min(-MOST_SUPPRESSION))
         contexts.append(context[0])
     logits = _stack(scores, SUPPRESSED)
     descriptors = _stack([view.descriptors.to(like) for view in views])
@@ -82,7 +84,7 @@ def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates, solver
         index_a, index_b, scores = choose(candidates.graph, candidates.probability, THRESHOLDS[solver])
         return Seeds(index_a, index_b, scores, torch.eye(2, device=scores.device).expand(*scores.shape, 2, 2))
     scores = scgm(a, b, candidates) if scgm and solver == "scgm" else spectral_scores(candidates)
-    return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]))
+    return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]), rate=solver == "spectral")
 
 
 def run_pass(
@@ -110,5 +112,5 @@ def run_pass(
     passes = outcomes(solver if solver != "auto" else "scgm" if scgm else "spectral")
     if solver == "auto" and scgm and any(found.strength < WEAK for found in passes):
         fallbacks = zip(passes, outcomes("spectral"), strict=True)
-        return [other if found.strength < WEAK < other.strength else found for found, other in fallbacks]
+        return [other if found.strength < WEAK and other.strength > CONVINCING else found for found, other in fallbacks]
     return passes

@@ -76,7 +76,9 @@ class Pipeline:
             if best.strength >= SURE and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break
             pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
-            shortlist = [pairs[index] for index in alignment.rank(self.network, pairs)[: SHORTLIST * self.settings.search]]
+            shortlist = [
+                pairs[index] for index in alignment.rank(self.network, pairs)[: SHORTLIST * self.settings.search]
+            ]
             hint = max(self._run(shortlist, alignment.PROBE_KEYPOINTS, solver), key=_strength)
             if hint.strength >= max(HINT, best.strength / 4):
                 found = self._aligned(a, b, hint, solver)

@@ -19,7 +19,8 @@ from s3match.graph.ngm import NgmLayer
 from s3match.graph.spline import SplineEncoder
 
 CHANNELS, HEADS, SINKHORN_ITERATIONS = 32, 4, 2
-ANCHOR_SHARES = (None, 1 / 4, 1 / 12)  # of the candidates, that a layer takes neighbours from; None keeps the graph's
+ANCHOR_SHARES = (None, 1 / 3, 1 / 8)  # of the candidates, that a layer takes neighbours from; None keeps the graph's
+LIKELY, GOLDEN_RATIO = 0.5, 1.618034
 NODE_NEIGHBOURS, NODE_REACH = 4, 40.0  # of the graph encoder; px
 CUES, NODE_GEOMETRY, EDGE_GEOMETRY = 8, 9, 4
 
@@ -100,7 +101,10 @@ class Scgm(nn.Module):
 
 
 def _join_to_anchors(graph: AssociationGraph, positions: Tensor, belief: Tensor, share: float) -> AssociationGraph:
-    best, anchors = belief.topk(max(NEIGHBOURS, int(share * belief.shape[1])), sorted=False)
+    # Likely candidates are drawn evenly, so that a small object is not crowded out by a surer background.
+    lottery = (torch.arange(belief.shape[1], device=belief.device) * GOLDEN_RATIO).frac()
+    priority = belief.clamp_max(LIKELY) * (1 + lottery / 4)
+    best, anchors = priority.topk(max(NEIGHBOURS, int(share * belief.shape[1])), sorted=False)
     # Where few candidates are credible, only those are anchors, however far away they are.
     credible = best > 0.1 * best.amax(1, keepdim=True)
     found = nearest(positions, gather(positions, anchors), credible, NEIGHBOURS)

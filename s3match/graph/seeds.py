@@ -14,6 +14,7 @@ from s3match.graph.spectral import balanced_smac
 SEED_NEIGHBOURS = 16
 MIN_SUPPORT = 2.0  # neighbours that agree with a seed's local map
 SHIFT_TOLERANCE = (4.0, 0.1)  # px + share of the distance to those neighbours
+RATING = (12.0, 0.46)  # the slope, and the share of agreeing neighbours at even odds
 
 
 class Seeds(NamedTuple):
@@ -53,8 +54,14 @@ def choose(graph: AssociationGraph, scores: Tensor, threshold: float) -> tuple[T
     return gather(graph.index_a, kept), gather(graph.index_b, kept), scores
 
 
-def confirm(points_a: Tensor, points_b: Tensor, index_a: Tensor, index_b: Tensor, confidence: Tensor) -> Seeds:
-    """Fit each match's local map to the matches around it, and drop it unless several agree."""
+def confirm(
+    points_a: Tensor, points_b: Tensor, index_a: Tensor, index_b: Tensor, confidence: Tensor, rate: bool = False
+) -> Seeds:
+    """Fit each match's local map to the matches around it, and drop it unless several agree.
+
+    Spectral scores only rank candidates, and are as high for unrelated images. With `rate`, the share of agreeing
+    neighbours replaces them, through a logistic curve fitted on scenes held out of training.
+    """
     positions = torch.cat([gather(points_a, index_a), gather(points_b, index_b)], -1)
     valid = confidence > 0
     neighbours = nearest(positions, positions, valid, SEED_NEIGHBOURS)
@@ -69,4 +76,7 @@ def confirm(points_a: Tensor, points_b: Tensor, index_a: Tensor, index_b: Tensor
     kept = valid & fits & (support > MIN_SUPPORT) & (xx * yy - xy * yx > 0.02)
     # A seed also needs neighbours that are seeds themselves.
     kept = kept & ((local.agreement * gather(kept, neighbours)).sum(2) > MIN_SUPPORT - 1)
+    if rate:
+        confidence = torch.sigmoid(RATING[0] * (support / SEED_NEIGHBOURS - RATING[1]))
+        kept = kept & (confidence > 0.5)
     return Seeds(index_a, index_b, confidence * kept, local.linear)

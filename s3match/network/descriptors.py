@@ -20,7 +20,7 @@ def sample(level: Tensor, points: Tensor, stride: int) -> Tensor:
     weights = torch.stack([(1 - u) * (1 - v), u * (1 - v), (1 - u) * v, u * v], -1).to(level.dtype)
     # Whole rows of a channels-last level are read at once, which grid_sample cannot do.
     rows = level.permute(0, 2, 3, 1).reshape(-1, channels)
-    if level.is_cpu and not torch.is_grad_enabled():  # fused, but with a slow gradient
+    if level.is_cpu and not (level.requires_grad or torch.compiler.is_exporting()):  # fused, but with a slow gradient
         return F.embedding_bag(index.view(-1, 4), rows, mode="sum", per_sample_weights=weights.view(-1, 4)).view(
             *x.shape, channels
         )

@@ -72,12 +72,16 @@ def fit(
             model.load_state_dict(state.pop("model"))
             optimiser.load_state_dict(state.pop("optimiser"))
         except (RuntimeError, KeyError, EOFError, UnpicklingError) as error:
-            raise ValueError(f"{checkpoint} is damaged or from another model: remove it, or use a new folder") from error
+            raise ValueError(
+                f"{checkpoint} is damaged or from another model: remove it, or use a new folder"
+            ) from error
     torch.set_flush_denormal(True)  # softmax gradients underflow, and a CPU is very slow on denormal numbers
     start, recent = time.monotonic() - state["seconds"], defaultdict(list)
     progress = reported = budget.progress(state["step"], state["seconds"])
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(desc=name, total=1.0, initial=progress, bar_format=layout, mininterval=1, disable=workers.rank() > 0) as bar:
+    with tqdm(
+        desc=name, total=1.0, initial=progress, bar_format=layout, mininterval=1, disable=workers.rank() > 0
+    ) as bar:
         while progress < 1:
             share = min((state["step"] + 1) / WARM_UP, 1.0) * min(1.0, (1 - progress) / (1 - HOLD))
             for group, rate in zip(optimiser.param_groups, rates, strict=True):

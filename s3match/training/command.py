@@ -31,8 +31,13 @@ def _train_for_photos(options: argparse.Namespace, device: torch.device) -> None
     share = {"photos": SCGM_SHARE, "network": 0, "scgm": 1}[options.model]
     scores = {}
     if share < 1:
-        rate, quality_loss = options.rate or (RATE if options.scratch else FINE_TUNING_RATE), not options.no_quality_loss
-        scores |= train_network(network, *photos, options.out, _share(budget, 1 - share), device, rate, quality_loss)[-1]
+        rate, quality_loss = (
+            options.rate or (RATE if options.scratch else FINE_TUNING_RATE),
+            not options.no_quality_loss,
+        )
+        scores |= train_network(network, *photos, options.out, _share(budget, 1 - share), device, rate, quality_loss)[
+            -1
+        ]
     if share > 0:
         scgm = scgm or Scgm(network.architecture.descriptor)
         scores |= train_scgm(network, scgm, *photos, options.out, _share(budget, share), device)[-1]

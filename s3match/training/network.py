@@ -43,10 +43,10 @@ def train_network(
 
     def losses(model: Network, source: Sequence[np.ndarray], rng: np.random.Generator) -> dict[str, Tensor]:
         pairs = PAIRS if device.type == "cpu" else GPU_PAIRS
-        chosen = rng.choice(len(source), min(pairs, len(source)), replace=False)
-        views, a_to_b = zip(*(random_pair(rng, source[i], VIEW_SIZE, Distortion()) for i in chosen), strict=True)
-        batch = torch.from_numpy(np.stack(views, 1)).flatten(0, 1).to(device)
-        return network_losses(model, batch, torch.from_numpy(np.stack(a_to_b)).to(device), quality_loss)
+        chosen = np.resize(rng.choice(len(source), min(2 * pairs, len(source)), replace=False), (2, pairs))
+        made = [random_pair(rng, source[i], source[j], VIEW_SIZE, Distortion()) for i, j in chosen.T[: len(source)]]
+        views, foreground, a_to_b = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*made, strict=True))
+        return network_losses(model, torch.cat(views.unbind(1)), torch.cat(foreground.unbind(1)), a_to_b, quality_loss)
 
     def step(rng: np.random.Generator) -> dict[str, Tensor]:
         averaged.update_parameters(network)

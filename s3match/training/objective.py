@@ -36,17 +36,36 @@ def _match_errors(logits: Tensor, points: Tensor, warped: Tensor) -> tuple[Tenso
     return (gather(_other(points), partner) - warped).norm(dim=-1), confidence
 
 
-def network_losses(network: Network, views: Tensor, a_to_b: Tensor, quality_loss: bool = True) -> dict[str, Tensor]:
-    """Losses, and the share of keypoints matched correctly, for `views` (2P, S, S) and homographies (P, 3, 3)."""
+def _follow(points: Tensor, foreground: Tensor, a_to_b: Tensor) -> tuple[Tensor, Tensor]:
+    """Where `points` (2P, N, 2) land in the other view, and whether they are visible there."""
+    size = foreground.shape[-1]
+
+    def is_front(masks: Tensor, where: Tensor) -> Tensor:
+        return gather(masks.flatten(1), where[..., 1].round().long() * size + where[..., 0].round().long())
+
+    back, front = transform(torch.cat([a_to_b, a_to_b.inverse()]), points[:, None]).unbind(1)
+    in_front = is_front(foreground, points)
+    warped = torch.where(in_front[..., None], front, back)
+    inside = ((warped >= RADIUS) & (warped <= size - 1 - RADIUS)).all(-1)
+    warped = warped.nan_to_num().clamp(0, size - 1)
+    return warped, inside & (is_front(_other(foreground), warped) == in_front)
+
+
+def network_losses(
+    network: Network, views: Tensor, foreground: Tensor, a_to_b: Tensor, quality_loss: bool = True
+) -> dict[str, Tensor]:
+    """Losses, and the share of keypoints matched correctly.
+
+    `views` and `foreground` are (2P, S, S), and `a_to_b` (P, 2, 3, 3) holds each layer's homography.
+    """
     device, pairs, size = views.device, len(a_to_b), views.shape[-1]
     mixed = torch.autocast(device.type, torch.bfloat16, enabled=fast_dtype(device) == torch.bfloat16)
     with mixed:
         levels, logits = network.unet(views[:, None])
     points, peaks = detect(logits.detach(), size * size // KEYPOINT_AREA // 32 * 32)
     count, found = points.shape[1], peaks > SUPPRESSED
-    warped = transform(torch.cat([a_to_b, a_to_b.inverse()]), points)
-    shared = found & ((warped >= RADIUS) & (warped <= size - 1 - RADIUS)).all(-1)
-    warped = warped.nan_to_num().clamp(0, size - 1)
+    warped, visible = _follow(points, foreground, a_to_b)
+    shared = found & visible
 
     # Half of each view's keypoints, from the common view, are described again where they land in the other.
     chosen = (shared + torch.rand(shared.shape, device=device)).topk(count // 2).indices

@@ -6,14 +6,14 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from s3match.training.views import Distortion, random_homographies, relight, smooth_field, to_grey, warp
+from s3match.training.views import Distortion, random_homographies, random_region, relight, smooth_field, to_grey, warp
 
 DISTORTIONS = (
     Distortion(zoom=1.2, turn=8, stretch=1.4, shift=0.2),
     Distortion(zoom=1.5, turn=15, stretch=2.0, shift=0.27),
     Distortion(zoom=1.8, turn=25, stretch=2.4, shift=0.2),
 )
-UNRELATED, TILED, FLAT, MOVING, OCCLUDED = 0.12, 0.2, 0.25, 0.15, 0.4  # shares of the scenes
+UNRELATED, TILED, FLAT, MOVING, OCCLUDED = 0.12, 0.2, 0.2, 0.3, 0.4  # shares of the scenes
 
 
 class Scene(NamedTuple):
@@ -21,12 +21,6 @@ class Scene(NamedTuple):
     b: np.ndarray
     b_to_a: np.ndarray  # (S, S, 2) where each pixel of b lies in a; NaN if nowhere
     zoom: float  # px of a for each px of b
-
-
-def _region(rng: Generator, size: int, share: float) -> np.ndarray:
-    """A blob or a half plane that covers this share of a view."""
-    field = smooth_field(rng, size, int(rng.integers(2, 7)))
-    return field < np.quantile(field[::8, ::8], share)
 
 
 def _tiled(rng: Generator, photo: np.ndarray) -> np.ndarray:
@@ -51,12 +45,14 @@ def _parallax(rng: Generator, pixels: np.ndarray) -> np.ndarray:
         disparity += np.abs(centred @ rng.normal(0, 1, 2) + rng.normal(0, 0.2)) * rng.normal(0, 0.15) * size
     for _ in range(rng.integers(0, 5)):
         plane = centred @ rng.normal(0, 0.07, 2) + rng.normal(0, 0.04)
-        disparity += _region(rng, size, rng.uniform(0.08, 0.4)) * plane * size
+        disparity += random_region(rng, size, rng.uniform(0.08, 0.4)) * plane * size
     angle = rng.normal(0, 0.5)
     along = np.array([np.cos(angle), np.sin(angle)]) + centred * rng.normal(0, 0.5)
     displacement = along * disparity[..., None]
     if rng.random() < MOVING:
-        displacement[_region(rng, size, rng.uniform(0.05, 0.3))] += rng.normal(0, 0.06, 2) * size
+        displacement[random_region(rng, size, rng.uniform(0.04, 0.25))] += (
+            rng.normal(0, rng.choice([0.05, 0.35]), 2) * size
+        )
     return displacement.astype(np.float32)
 
 
@@ -74,7 +70,7 @@ def random_scene(rng: Generator, photo: np.ndarray, others: list[np.ndarray], si
     hidden = [np.full((size, size), side and rng.random() < UNRELATED, bool) for side in (False, True)]
     for side, other in enumerate(others):
         if rng.random() < OCCLUDED:
-            hidden[side] |= _region(rng, size, rng.uniform(0.1, 0.7))
+            hidden[side] |= random_region(rng, size, rng.uniform(0.1, 0.7))
         cover = warp(rng, other, random_homographies(rng, other.shape, size, DISTORTIONS[0])[0], size)
         # A faint second exposure stands for the changes of appearance that a warp cannot make.
         ghost = 0.45 * rng.random() ** 2

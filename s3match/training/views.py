@@ -1,10 +1,14 @@
 """Random views of a photo, each with its own homography and lighting. The homographies are the only supervision."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.random import Generator
+
+
+LAYERED, MOVING = 0.6, 0.3  # share of pairs with a foreground; share of those in which it moves on its own
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,12 @@ def smooth_field(rng: Generator, size: int, cells: int) -> np.ndarray:
     return cv2.resize(rng.standard_normal((cells, cells), np.float32), (size, size), interpolation=cv2.INTER_CUBIC)
 
 
+def random_region(rng: Generator, size: int, share: float) -> np.ndarray:
+    """A blob or a half plane that covers this share of a view."""
+    field = smooth_field(rng, size, int(rng.integers(2, 7)))
+    return field < np.quantile(field[::8, ::8], share)
+
+
 def relight(rng: Generator, view: np.ndarray) -> np.ndarray:
     """Shading, shadows, exposure, blur, noise and compression."""
     size = len(view)
@@ -98,8 +108,27 @@ def relight(rng: Generator, view: np.ndarray) -> np.ndarray:
     return pixels.astype(np.float32) / 255
 
 
-def random_pair(rng: Generator, photo: np.ndarray, size: int, most: Distortion) -> tuple[np.ndarray, np.ndarray]:
-    """Two views (2, size, size) of an RGB photo, and the homography from the first to the second."""
-    to_a, to_b = homographies = random_homographies(rng, photo.shape, size, most)
-    views = [relight(rng, warp(rng, photo, homography, size)) for homography in homographies]
-    return np.stack(views), (to_b @ np.linalg.inv(to_a)).astype(np.float32)
+class Pair(NamedTuple):
+    views: np.ndarray  # (2, S, S) in 0-1
+    foreground: np.ndarray  # (2, S, S) bool
+    a_to_b: np.ndarray  # (2, 3, 3) of the background and of the foreground
+
+
+def random_pair(rng: Generator, photo: np.ndarray, front: np.ndarray, size: int, most: Distortion) -> Pair:
+    """Two views of an RGB photo. Most have a piece of `front` before it, with parallax or a motion of its own."""
+    to_a, to_b = random_homographies(rng, photo.shape, size, most)
+    views = np.stack([warp(rng, photo, homography, size) for homography in (to_a, to_b)])
+    a_to_b, foreground = np.stack([to_b @ np.linalg.inv(to_a)] * 2), np.zeros((2, size, size), bool)
+    if rng.random() < LAYERED:
+        to_a, to_b = random_homographies(rng, front.shape, size, most)
+        if rng.random() < MOVING:
+            to_b = _translation(*rng.normal(0, 0.2 * size, 2)) @ to_b
+        else:
+            to_b = _translation(*rng.normal(0, [0.09 * size, 0.04 * size])) @ a_to_b[0] @ to_a
+        a_to_b[1] = to_b @ np.linalg.inv(to_a)
+        foreground[0] = random_region(rng, size, rng.uniform(0.08, 0.45))
+        foreground[1] = cv2.warpPerspective(foreground[0].view(np.uint8), a_to_b[1], (size, size))
+        for view, covered, homography in zip(views, foreground, (to_a, to_b), strict=True):
+            share = cv2.blur(covered.astype(np.float32), (3, 3))
+            view += share * (warp(rng, front, homography, size) - view)
+    return Pair(np.stack([relight(rng, view) for view in views]), foreground, a_to_b.astype(np.float32))

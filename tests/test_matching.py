@@ -1,0 +1,157 @@
+"""The matcher against known warps and true disparity."""
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+import s3match
+from s3match.weights import load_weights, save_weights
+
+TILTED = np.array([[0.93, 0.08, 12.3], [-0.06, 0.97, 20.7], [-6e-5, 8e-5, 1]])
+
+
+def mapped(homography, points):
+    return cv2.perspectiveTransform(np.asarray(points, float)[None], homography)[0]
+
+
+def errors(matches, homography):
+    return mapped(homography, matches.points_a) - matches.points_b
+
+
+def about_centre(image, linear, size):
+    affine = np.eye(3)
+    affine[:2] = np.column_stack([linear, np.divide(size, 2) - linear @ np.divide(image.shape[1::-1], 2)])
+    return affine
+
+
+def warped(image, homography, size):
+    return cv2.warpPerspective(image, homography, size, flags=cv2.INTER_LANCZOS4)
+
+
+def stereo_errors(matches, assets):
+    x, y = matches.points_a.round().astype(int).T
+    disparity = cv2.imread(str(assets / "disparity.png"), cv2.IMREAD_UNCHANGED)[y, x] / 16
+    truth = matches.points_a - np.column_stack([disparity, 0 * disparity])
+    return np.linalg.norm(truth - matches.points_b, axis=1)[disparity > 0]
+
+
+@pytest.mark.parametrize("size", [(301, 203), (741, 499), (1853, 1251), (3707, 2503)])
+def test_a_warp_is_recovered_without_bias_at_odd_sizes(matcher, photos, size):
+    a = cv2.resize(photos["a"], size, interpolation=cv2.INTER_CUBIC)
+    zoom = np.diag([size[0] / 741, size[0] / 741, 1])
+    # A half turn doubles any half-pixel offset, where a mild warp would cancel it.
+    homography = about_centre(a, -np.eye(2), size) @ zoom @ TILTED @ np.linalg.inv(zoom)
+    matches = matcher.match(a, warped(a, homography, size))
+    assert len(matches) > 300
+    assert np.abs(np.median(errors(matches, homography), 0)).max() < 0.05
+    corners = [(0, 0), (size[0], 0), (0, size[1]), size]
+    assert (
+        np.linalg.norm(mapped(matches.homography().matrix, corners) - mapped(homography, corners), axis=1).mean() < 0.3
+    )
+
+
+def test_different_resolutions_share_one_pixel_convention(matcher, photos):
+    a = photos["a"][:498, :741]
+    matches = matcher.match(a, cv2.resize(a, (247, 166), interpolation=cv2.INTER_AREA))
+    assert np.abs(np.median((matches.points_a - 1) / 3 - matches.points_b, 0)).max() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("degrees", "zoom", "stretch"), [(45, 1, 1), (90, 1, 1), (200, 1, 1), (0, 3.5, 1), (135, 2.5, 1), (0, 1, 0.3)]
+)
+def test_turns_zooms_and_tilts(matcher, photos, degrees, zoom, stretch):
+    linear = cv2.getRotationMatrix2D((0, 0), degrees, zoom)[:, :2] @ np.diag([stretch, 1])
+    homography = about_centre(photos["a"], linear, (640, 480))
+    matches = matcher.match(photos["a"], warped(photos["a"], homography, (640, 480)))
+    assert len(matches) > 50
+    assert np.mean(np.linalg.norm(errors(matches, homography), axis=1) < 2) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("preset", "solver"),
+    [("fast", "auto"), ("accurate", "auto"), ("balanced", "scgm"), ("balanced", "spectral"), ("balanced", "nearest")],
+)
+def test_a_real_pair_agrees_with_its_true_disparity(assets, preset, solver):
+    matches = s3match.match(assets / "a.jpg", assets / "b.jpg", preset=preset, solver=solver)
+    distances = stereo_errors(matches, assets)
+    assert matches.solver == ("scgm" if solver == "auto" else solver)
+    assert len(matches) > 500 and np.median(distances) < 0.6 and np.mean(distances < 3) > 0.75
+    assert all(len(set(column)) == len(matches) for column in matches.indices.T)
+    assert np.all(np.diff(matches.scores) <= 0) and 0 < matches.scores[-1] <= matches.scores[0] <= 1
+
+
+def test_indices_name_the_keypoints_that_points_refine(matcher, photos):
+    a, b = matcher.extract(photos["a"]), matcher.extract(photos["b"])
+    matches = matcher.match(a, b)
+    assert np.abs(a.keypoints[matches.indices[:, 0]] - matches.points_a).max() < 4
+    assert np.abs(b.keypoints[matches.indices[:, 1]] - matches.points_b).max() < 4
+
+
+@pytest.mark.parametrize("solver", ["auto", "spectral"])
+@pytest.mark.parametrize("names", [("a", "coffee"), ("astronaut", "b")])
+def test_different_scenes_give_nothing(matcher, photos, names, solver):
+    matches = matcher.match(*(photos[name] for name in names), solver=solver)
+    assert matches.points_a.shape == matches.indices.shape == (0, 2)
+    assert matches.homography() is matches.fundamental() is matches.relative_pose(np.eye(3), np.eye(3)) is None
+
+
+def test_a_moving_object_keeps_its_matches(matcher, photos):
+    a, b, face = photos["a"].copy(), photos["b"].copy(), photos["astronaut"][20:220, 130:330]
+    a[20:220, 20:220], b[270:470, 480:680] = face, face
+    matches = matcher.match(a, b)
+    on_face = np.linalg.norm(matches.points_b - matches.points_a - [460, 250], axis=1) < 1
+    assert on_face.sum() > 60 and (~on_face).sum() > 500
+
+
+def test_masks_hold_for_both_images(matcher, photos):
+    y, x = np.indices(photos["a"].shape[:2])
+    matches = matcher.match(photos["a"], photos["b"], mask_a=x < 400, mask_b=(y > 200) * 255)
+    assert len(matches) > 200 and matches.points_a[:, 0].max() < 399.5 and matches.points_b[:, 1].min() > 200.5
+
+
+@pytest.mark.parametrize("scgm", ["absent", "useless"])
+def test_the_spectral_solver_answers_when_scgm_cannot(photos, assets, tmp_path, scgm):
+    network, useless, _ = load_weights()
+    useless.classifiers[-1][-1].bias.data -= 100
+    save_weights(tmp_path / "w.safetensors", network, useless if scgm == "useless" else None)
+    matches = s3match.Matcher(weights=tmp_path / "w.safetensors").match(photos["a"], photos["b"])
+    assert matches.solver == "spectral" and np.mean(stereo_errors(matches, assets) < 3) > 0.8
+
+
+def shared_share(first, second):
+    first, second = ({tuple(row) for row in (m.points_a / 3).round()} for m in (first, second))
+    return len(first & second) / max(len(first), len(second))
+
+
+def test_a_batch_of_pairs_matches_as_each_does_alone(matcher, photos):
+    a, b, small = (matcher.extract(image) for image in (photos["a"], photos["b"], photos["b"][100:400, 150:550]))
+    pairs = [(a, b), (small, a)]
+    for batched, alone in zip(matcher._match(pairs, "auto"), matcher.match_many(pairs), strict=True):
+        assert shared_share(batched, alone) > 0.85
+
+
+def test_no_tensor_is_made_without_a_device(matcher, photos):
+    turned = np.rot90(photos["b"])
+    expected = matcher.match(photos["a"], turned)
+    with torch.device("meta"):
+        matches = matcher.match(photos["a"], turned, mask_a=np.ones((500, 741)))
+        assert len(matcher.match(photos["a"], photos["b"], solver="spectral")) > 500
+    assert np.array_equal(matches.indices, expected.indices)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("turns", [0, 1])
+def test_cuda_agrees_with_the_cpu(matcher, photos, turns):
+    pair = photos["a"], np.rot90(photos["b"], turns)
+    assert shared_share(s3match.Matcher(device="cuda").match(*pair), matcher.match(*pair)) > 0.75
+
+
+def test_attention_suppresses_keypoints_outside_the_common_view(matcher, photos):
+    from s3match.pairing import attend
+
+    a, left = matcher.extract(photos["a"]), matcher.extract(photos["b"][:, :330])
+    with torch.inference_mode():
+        nodes, _ = attend(matcher._pipeline.network, [(a.view, left.view)], True)
+    change = (nodes.scores[0, : len(a)] - a.view.logits).numpy()
+    assert change[a.keypoints[:, 0] < 300].mean() > change[a.keypoints[:, 0] > 450].mean() + 0.5

@@ -1,5 +1,8 @@
 """The choice of device and of arithmetic precision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 
@@ -9,7 +12,7 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise ValueError(f"device {str(device)!r} is not available on this machine") from error
     return torch.device(device)
 
@@ -21,3 +24,10 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def inference(device: torch.device) -> Iterator[None]:
+    """No gradients, and no autocast of the caller's, which would round coordinates to whole pixels."""
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        yield

@@ -30,7 +30,7 @@ def _options(name: str, threshold: float) -> dict[str, float]:
 
 def _model(matrix: np.ndarray, info: dict, sample: int) -> Model | None:
     """Any minimal sample fits its own model, so a model needs more inliers than that."""
-    if info["num_inliers"] <= sample or not np.isfinite(matrix).all():
+    if info["num_inliers"] <= sample or not np.isfinite(matrix).all() or not matrix.any():
         return None
     return Model(matrix, np.array(info["inliers"], bool))
 
@@ -51,19 +51,26 @@ def fundamental(points_a: np.ndarray, points_b: np.ndarray, threshold: float) ->
     return _model(matrix, info, 7)
 
 
-def _camera(intrinsics: ArrayLike, name: str) -> dict[str, object]:
-    k = np.asarray(intrinsics, float)
-    if k.shape != (3, 3) or not np.isfinite(k).all() or min(k[0, 0], k[1, 1]) <= 0 or k[2].tolist() != [0, 0, 1]:
-        raise ValueError(f"{name} must be a 3 x 3 matrix [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with positive fx and fy")
-    return {"model": "PINHOLE", "width": 0, "height": 0, "params": [k[0, 0], k[1, 1], k[0, 2], k[1, 2]]}
+def _calibrated(points: np.ndarray, intrinsics: ArrayLike, name: str) -> tuple[np.ndarray, dict[str, object]]:
+    """The points without skew, which PoseLib's cameras lack, and their camera."""
+    fault = f"{name} must be a 3 x 3 matrix [[fx, s, cx], [0, fy, cy], [0, 0, 1]] with positive fx and fy"
+    try:
+        (fx, skew, cx), (zero, fy, cy), last = k = np.asarray(intrinsics, float).squeeze()
+    except (TypeError, ValueError) as error:
+        raise ValueError(fault) from error
+    if k.ndim != 2 or not np.isfinite(k).all() or min(fx, fy) <= 0 or not np.allclose([zero, *last], [0, 0, 0, 1]):
+        raise ValueError(fault)
+    camera = {"model": "PINHOLE", "width": 0, "height": 0, "params": [fx, fy, cx, cy]}
+    return points - (points[:, 1:] - cy) * np.array([skew / fy, 0]), camera
 
 
 def relative_pose(
     points_a: np.ndarray, points_b: np.ndarray, K_a: ArrayLike, K_b: ArrayLike, threshold: float
 ) -> Pose | None:
-    cameras, options = (_camera(K_a, "K_a"), _camera(K_b, "K_b")), _options("max_epipolar_error", threshold)
+    (points_a, camera_a), (points_b, camera_b) = _calibrated(points_a, K_a, "K_a"), _calibrated(points_b, K_b, "K_b")
+    options = _options("max_epipolar_error", threshold)
     if len(points_a) <= 5:
         return None
-    pose, info = poselib.estimate_relative_pose(points_a.astype(float), points_b.astype(float), *cameras, options)
+    pose, info = poselib.estimate_relative_pose(points_a, points_b, camera_a, camera_b, options)
     model = _model(pose.R, info, 5)
     return model and Pose(model.matrix, pose.t / (np.linalg.norm(pose.t) or 1), model.inliers)

@@ -1,22 +1,21 @@
 """The result of matching two images."""
 
+import io
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from s3match import geometry
-from s3match.storage import FilePath, atomic
-
-if TYPE_CHECKING:
-    from s3match.features import Features
+from s3match.plotting import Backdrop, plot_matches
+from s3match.storage import FilePath, atomic, check_target, check_version
 
 FORMAT = 1
 SUFFIXES = (".csv", ".npz", ".json")
-_ARRAYS = {"points_a": (np.float32, 2), "points_b": (np.float32, 2), "scores": (np.float32,), "indices": (np.int64, 2)}
+_ARRAYS = {"points_a": ("f4", [2]), "points_b": ("f4", [2]), "scores": ("f4", []), "indices": ("i8", [2])}
 _CSV_HEADER = "x_a,y_a,x_b,y_b,score,index_a,index_b"
 
 
@@ -52,7 +51,8 @@ class Matches:
     indices: np.ndarray  # (K, 2) into the two images' Features.keypoints
     solver: str
     pixel: float = 1.0  # original px for each px that the network saw, which scales the default thresholds
-    features: "tuple[Features, Features] | None" = field(default=None, repr=False)
+    backdrops: tuple[Backdrop, Backdrop] | None = None
+    inputs: tuple[Path, ...] = ()  # the files that were read, which `plot` and `save` refuse to replace
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -75,16 +75,16 @@ class Matches:
 
     def plot(self, path: FilePath) -> None:
         """Draw the matches between the two images, in the image format that `path` names."""
-        from s3match.plotting import plot_matches
-
-        if self.features is None:
+        if self.backdrops is None:
             raise ValueError("matches loaded from a file hold no pixels to plot")
-        plot_matches(self, *self.features, path)
+        check_target(path, self.inputs)
+        plot_matches(self.backdrops[0], self.points_a, self.backdrops[1], self.points_b, path)
 
     def save(self, path: FilePath) -> None:
         """As CSV, NPZ or JSON, by the suffix."""
+        check_target(path, self.inputs)
         suffix, arrays = check_suffix(path), {name: getattr(self, name) for name in _ARRAYS}
-        about = {"format": FORMAT, "solver": self.solver, "pixel": self.pixel}
+        about: dict[str, Any] = {"format": FORMAT, "solver": self.solver, "pixel": self.pixel}
         with atomic(path) as temporary, temporary.open("wb") as file:
             if suffix == ".npz":
                 np.savez(file, allow_pickle=False, **about, **arrays)
@@ -95,33 +95,37 @@ class Matches:
 
     @classmethod
     def load(cls, path: FilePath) -> "Matches":
-        """A file that `save` wrote. CSV does not hold the solver's name."""
-        from zipfile import BadZipFile
-
-        suffix = check_suffix(path)
-        with Path(path).open("rb") as file:
-            try:
-                if suffix == ".csv":
-                    stored = _read_csv(file.read().decode("utf-8-sig").splitlines())
-                else:
-                    stored = dict(np.load(file)) if suffix == ".npz" else json.load(file)
-                version = int(stored["format"])
-                if version <= FORMAT:
-                    count = len(stored["scores"])
-                    arrays = {
-                        name: np.asarray(stored[name], dtype).reshape(count, *shape)
-                        for name, (dtype, *shape) in _ARRAYS.items()
-                    }
-                    return cls(**arrays, solver=str(stored["solver"]), pixel=float(stored["pixel"]), features=None)
-            except (ValueError, KeyError, TypeError, IndexError, EOFError, BadZipFile) as error:
-                raise ValueError(f"{path} is damaged, or is not an s3match matches file") from error
-        raise ValueError(f"{path} has matches format {version}, newer than {FORMAT}: upgrade s3match")
+        """A file that `save` wrote. CSV holds neither `solver` nor `pixel`."""
+        suffix, data = check_suffix(path), Path(path).read_bytes()
+        try:
+            if suffix == ".csv":
+                stored = _read_csv(data.decode("utf-8-sig").splitlines())
+            else:
+                stored = dict(np.load(io.BytesIO(data), allow_pickle=False)) if suffix == ".npz" else json.loads(data)
+            version = int(stored["format"])
+            fields = _fields(stored) if version <= FORMAT else {}
+        except Exception as error:  # zipfile, zlib, NumPy and json each have their own
+            raise ValueError(f"{path} is damaged, or is not an s3match matches file") from error
+        check_version(path, "matches", version, FORMAT)
+        return cls(**fields)
 
 
-def _read_csv(lines: list[str]) -> dict[str, object]:
+def _fields(stored: dict[str, Any]) -> dict[str, Any]:
+    count, pixel = len(stored["scores"]), float(stored["pixel"])
+    fields: dict[str, Any] = {"solver": str(stored["solver"]), "pixel": pixel}
+    for name, (dtype, shape) in _ARRAYS.items():
+        values = np.asarray(stored[name], float).reshape(count, *shape)
+        if not (np.abs(values) < 2**31).all() or not 0 < pixel < np.inf:
+            raise ValueError("a number is out of range")
+        fields[name] = values.astype(dtype)
+    return fields
+
+
+def _read_csv(lines: list[str]) -> dict[str, Any]:
     """The header line identifies the format."""
     if lines[0] != _CSV_HEADER:
         raise ValueError("unknown header")
-    table = np.array([line.split(",") for line in lines[1:] if line], float).reshape(-1, 7)
+    rows = [line.split(",") for line in lines[1:] if line.strip()]
+    table = np.array(rows, float).reshape(len(rows), 7)
     arrays = dict(zip(_ARRAYS, np.split(table, [2, 4, 5], axis=1), strict=True))
     return {"format": 1, "solver": "unknown", "pixel": 1.0, **arrays}

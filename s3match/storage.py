@@ -2,9 +2,10 @@
 
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,44 @@ import safetensors.numpy
 FilePath = str | os.PathLike[str]
 
 
-@contextmanager
-def atomic(path: FilePath) -> Iterator[Path]:
-    """A temporary path with the same suffix, which replaces `path` only if the block succeeds."""
+def check_target(path: FilePath, inputs: Iterable[FilePath | None] = ()) -> None:
+    """Raise unless `path` can be written without replacing one of `inputs`."""
     target = Path(path)
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {target}: there is no folder {target.parent}")
     if target.is_dir():
         raise IsADirectoryError(f"cannot write {target}: it is a folder")
-    temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise OSError(f"cannot write {target}: it is not an ordinary file")
+    if any(source and Path(source).exists() and target.samefile(source) for source in inputs):
+        raise FileExistsError(f"cannot write {target}: it is an input")
+
+
+@contextmanager
+def atomic(path: FilePath) -> Iterator[Path]:
+    """A temporary path with the same suffix, which replaces `path` only if the block succeeds."""
+    check_target(path)
+    target = Path(os.path.realpath(path))  # a link stays a link
+    temporary = target.with_name(f".{uuid.uuid4().hex}{Path(path).suffix}")
     try:
         yield temporary
+        if target.exists():
+            shutil.copymode(target, temporary)
         temporary.replace(target)
+    except OSError as error:
+        if error.errno and str(error.filename or temporary) == str(temporary):
+            error.filename = os.fspath(path)
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def check_version(path: FilePath, kind: str, found: int, known: int) -> None:
+    if found > known:
+        raise ValueError(f"{path} has {kind} format {found}, newer than {known}: upgrade s3match")
 
 
 def save_tensors(
@@ -46,12 +71,11 @@ def load_tensors(path: FilePath, kind: str, version: int) -> tuple[dict[str, np.
     try:
         with safetensors.safe_open(path, "np") as file:
             header = json.loads(file.metadata()["s3match"])
-            found, found_version, settings = header["kind"], int(header["version"]), header["settings"]
+            found, found_version, settings = header["kind"], int(header["version"]), dict(header["settings"])
             arrays = file.get_tensors()
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (safetensors.SafetensorError, AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not an s3match {kind} file") from error
     if found != kind:
         raise ValueError(f"{path} is an s3match {found} file, not a {kind} file")
-    if found_version > version:
-        raise ValueError(f"{path} has {kind} format {found_version}, newer than {version}: upgrade s3match")
+    check_version(path, kind, found_version, version)
     return arrays, settings

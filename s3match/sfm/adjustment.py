@@ -1,6 +1,7 @@
 """Robust bundle adjustment of a model, and copies of a model with other cameras."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Set
 
 import numpy as np
 import pycolmap
@@ -10,11 +11,22 @@ from s3match.sfm.cameras import Calibration
 LOSS_SCALE = 0.5  # px at the usual size, of the Cauchy loss
 LARGEST_ERROR = 2.0  # px at the usual size, of an observation that stays
 SMALLEST_ANGLE = 1.0  # degrees between a point's rays
+CENTRE_PHOTOS = 8  # that must share a camera before its principal point is refined
 TOLERANCE, ITERATIONS = 1e-4, 30  # relative fall of the cost
 
 
-def adjust(model: pycolmap.Reconstruction, fixed: Collection[int], pixel: float, centres: bool = False) -> None:
-    """Refine poses, points and all cameras but the `fixed` ids; with `centres`, their principal points too."""
+def adjust(model: pycolmap.Reconstruction, fixed: Set[int], pixel: float) -> None:
+    """Refine poses, points and all cameras but the `fixed` ids. Only many photos can tell a principal point."""
+    shares = Counter(model.image(image_id).camera_id for image_id in model.reg_image_ids())
+    rare = {camera_id for camera_id, count in shares.items() if count < CENTRE_PHOTOS} - fixed
+    common = shares.keys() - rare - fixed
+    if rare or not common:
+        _solve(model, fixed, pixel, centres=False)
+    if common:
+        _solve(model, fixed | rare, pixel, centres=True)
+
+
+def _solve(model: pycolmap.Reconstruction, fixed: Set[int], pixel: float, centres: bool) -> None:
     options = pycolmap.BundleAdjustmentOptions(refine_principal_point=centres, print_summary=False)
     options.ceres.mergedict({"loss_function_type": "CAUCHY", "loss_function_scale": LOSS_SCALE * pixel})
     options.ceres.solver_options.mergedict({"function_tolerance": TOLERANCE, "max_num_iterations": ITERATIONS})

@@ -16,6 +16,7 @@ from s3match.sfm.tracks import Pair, Scene
 GEOMETRY_SAMPLE = 100  # matches; they are verified already, so a few tell the pair's matrices and kind
 GEOMETRY_TRIALS = 200
 SAME_KEYPOINT = 2.0  # px at the usual size: the median move by refinement over other pairs stays below it
+_TABLES = ("cameras", "rigs", "frames", "frame_data", "images", "keypoints", "matches", "two_view_geometries")
 
 Geometries = dict[Pair, pycolmap.TwoViewGeometry]
 
@@ -38,6 +39,15 @@ def _opened(path: Path) -> Iterator[pycolmap.Database]:
         raise OSError(f"cannot write the database {path.name}: {error}") from error
 
 
+@contextmanager
+def _connected(path: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(path)) as database, database:
+            yield database
+    except sqlite3.Error as error:
+        raise OSError(f"cannot write the database {path}: {error}") from error
+
+
 def estimate_geometries(scene: Scene, calibration: Calibration) -> Geometries:
     options, geometries = pycolmap.TwoViewGeometryOptions(min_num_inliers=8), {}
     options.ransac.mergedict({"random_seed": 0, "min_num_trials": 10, "max_num_trials": GEOMETRY_TRIALS})
@@ -54,12 +64,26 @@ def estimate_geometries(scene: Scene, calibration: Calibration) -> Geometries:
     return geometries
 
 
-def write_database(path: Path, scene: Scene, calibration: Calibration, geometries: Geometries) -> list[Photo]:
-    """Add what the database lacks, and change no row that it has. In a new one, photo i gets the image id i + 1.
+def write_database(path: Path, scene: Scene, calibration: Calibration, geometries: Geometries) -> None:
+    """A new database, in which photo i has the image id i + 1."""
+    _add_scene(path, scene, calibration, geometries)
+
+
+def suit_older_colmap(path: Path) -> None:
+    """Let COLMAP 3 open a new database too. Each version makes the table of pose priors in its own form."""
+    with _connected(path) as database:
+        database.execute("DROP TABLE pose_priors")
+        for part in "qw", "qx", "qy", "qz", "tx", "ty", "tz":
+            database.execute(f"ALTER TABLE images ADD COLUMN prior_{part} REAL")
+
+
+def _add_scene(path: Path, scene: Scene, calibration: Calibration, geometries: Geometries) -> list[Photo]:
+    """Add what the database lacks, and change no row that it has.
 
     Returns the photos left out because the database holds other keypoints for them.
     """
     with _opened(path) as database:
+        frameless = database.num_images() and not database.num_frames()  # from before COLMAP had rigs and frames
         image_ids: dict[int, int] = {}
         sensors: dict[int, tuple[int, int]] = {}
         for index, (photo, camera) in enumerate(zip(scene.photos, calibration.cameras, strict=True)):
@@ -77,6 +101,9 @@ def write_database(path: Path, scene: Scene, calibration: Calibration, geometrie
             elif not _are_same(database.read_keypoints(image_id)[:, :2], keypoints, photo):
                 continue
             image_ids[index] = image_id
+        if frameless:
+            database.clear_frames()
+            database.clear_rigs()
         for (a, b), geometry in geometries.items():
             if a in image_ids and b in image_ids:
                 ids = image_ids[a], image_ids[b]
@@ -89,37 +116,40 @@ def write_database(path: Path, scene: Scene, calibration: Calibration, geometrie
 
 
 def check_database(path: Path) -> None:
-    """Refuse a file that COLMAP would fail on, or would turn into a database of its own."""
+    """Refuse any other file before the slow work."""
     try:
         with closing(sqlite3.connect(path)) as database:
-            if database.execute("SELECT 1 FROM sqlite_master").fetchone():
-                database.execute("SELECT name, camera_id FROM images JOIN cameras USING (camera_id) LIMIT 1")
+            database.execute("SELECT name FROM images, cameras, keypoints, matches, two_view_geometries LIMIT 1")
     except sqlite3.DatabaseError as error:
         raise ValueError(f"{path} is not a COLMAP database ({error})") from error
 
 
 def add_to_database(path: Path, work: Path, scene: Scene, calibration: Calibration, skipped: Skipped) -> None:
-    """Add to the database at `path` in one transaction, by way of a copy at `work`."""
+    """Add to the database at `path`, in one transaction.
+
+    pycolmap writes to a copy at `work`, as it would change the tables to a form that an older COLMAP cannot open.
+    """
     geometries = estimate_geometries(scene, calibration)
-    _copy(path, work)
-    taken = write_database(work, scene, calibration, geometries)
-    if len(scene.photos) - len(taken) < 2:
-        raise ValueError(f"{path} already holds other keypoints for these photos: export to a new database")
-    _copy(work, path)
+    with _connected(path) as theirs:
+        theirs.execute("BEGIN IMMEDIATE")
+        with _connected(path) as source, _connected(work) as copy:
+            source.backup(copy)
+            copy.execute("DROP TABLE IF EXISTS pose_priors")  # pycolmap cannot read every older form
+        taken = _add_scene(work, scene, calibration, geometries)
+        if len(scene.photos) - len(taken) < 2:
+            raise ValueError(f"{path} already holds other keypoints for these photos: export to a new database")
+        with _connected(work) as copy:
+            for table in _TABLES:
+                if columns := [name for name in _columns(theirs, table) if name in _columns(copy, table)]:
+                    names, slots = ", ".join(f'"{name}"' for name in columns), ", ".join("?" * len(columns))
+                    rows = copy.execute(f"SELECT {names} FROM {table}")
+                    theirs.executemany(f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({slots})", rows)
     for photo in taken:
         skipped.add(photo.name, "the database already holds other keypoints for it, which stay")
 
 
-def _copy(source: Path, target: Path) -> None:
-    def give_up_if_busy(status: int, _remaining: int, _total: int) -> None:
-        if status in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
-            raise sqlite3.OperationalError("another program is writing to it")
-
-    try:
-        with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
-            old.backup(new, progress=give_up_if_busy)
-    except sqlite3.Error as error:
-        raise OSError(f"cannot copy the database {source} to {target}: {error}") from error
+def _columns(database: sqlite3.Connection, table: str) -> list[str]:
+    return [name for (name,) in database.execute("SELECT name FROM pragma_table_info(?)", [table])]
 
 
 def _are_same(stored: np.ndarray, keypoints: np.ndarray, photo: Photo) -> bool:

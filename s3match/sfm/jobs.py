@@ -16,14 +16,16 @@ from s3match.decoding import ImageError
 from s3match.features import Features
 from s3match.images import read_rgb
 from s3match.matcher import Matcher
+from s3match.settings import resolve_settings
 from s3match.sfm.photos import Photo
 from s3match.sfm.retrieval import SKETCH_KEYPOINTS, overlap_score
 from s3match.sfm.tracks import local_maps
 from s3match.storage import load_tensors, save_tensors
 
 FORMAT = 1
+FEWEST_KEYPOINTS = 512  # of a first try
 MIN_INLIERS = 20  # of a pair that is believed
-MIN_INLIER_SHARE = 0.4
+MIN_INLIER_SHARE, PLENTY = 0.75, 200  # wrong matches come in patches, half of which fit some geometry
 EPIPOLAR_ERROR = 3.0  # px at the usual size; it leaves room for lens distortion
 THUMBNAIL_SIZE = 480  # px
 _loading = threading.Lock()
@@ -44,7 +46,7 @@ class Recipe:
     max_keypoints: int | None
     max_size: int | None
 
-    def matcher(self, retry: bool = False) -> Matcher:
+    def matcher(self, retry: bool) -> Matcher:
         with _loading:
             return _matcher(self, retry)
 
@@ -60,8 +62,11 @@ class Recipe:
 
 @lru_cache(maxsize=2)
 def _matcher(recipe: Recipe, retry: bool) -> Matcher:
+    """The preset's own matcher, or the brief one of a first try, whose growth still reaches all keypoints."""
     overrides: dict[str, Any] = {"max_keypoints": recipe.max_keypoints, "max_size": recipe.max_size}
-    overrides |= {} if retry else {"search": 0, "align": False}
+    if not retry:
+        count = resolve_settings(recipe.preset, **overrides).max_keypoints
+        overrides |= {"search": 0, "align": False, "max_keypoints": max(count // 2, min(count, FEWEST_KEYPOINTS))}
     return Matcher(recipe.preset, recipe.device, recipe.weights, **overrides)
 
 
@@ -71,7 +76,7 @@ def photo_key(photo: Photo) -> str:
 
 def extract(recipe: Recipe, photo: Photo) -> str | None:
     """Store the photo's features and its sketch, the little that later stages need. Returns why not, if it fails."""
-    matcher = recipe.matcher()
+    matcher = recipe.matcher(retry=True)
     try:
         features, rgb = matcher.extract(photo.path, photo.mask), read_rgb(photo.path)
     except ImageError as error:
@@ -108,7 +113,7 @@ def match(recipe: Recipe, key: str, a: Photo, b: Photo, retry: bool) -> None:
     features = [Features.load(recipe.file("features", photo_key(photo))) for photo in (a, b)]
     matches = recipe.matcher(retry).match(features[0], features[1])
     epipolar = matches.fundamental(EPIPOLAR_ERROR * max(a.pixel, b.pixel))
-    believed = epipolar and epipolar.inliers.sum() >= max(MIN_INLIERS, MIN_INLIER_SHARE * len(matches))
+    believed = epipolar and epipolar.inliers.sum() >= np.clip(MIN_INLIER_SHARE * len(matches), MIN_INLIERS, PLENTY)
     kept = epipolar.inliers if epipolar and believed else np.zeros(len(matches), bool)
     indices = matches.indices[kept]
     points_a, points_b = a.to_frame(matches.points_a[kept]), b.to_frame(matches.points_b[kept])

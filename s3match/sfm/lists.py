@@ -67,22 +67,23 @@ def read_intrinsics(path: Path, names: Sequence[str]) -> dict[str, tuple[float, 
     Each line has a name or a pattern and then the numbers, and later lines win. Numbers alone apply to all images.
     """
     lines, known = list(_lines(path)), {_plain(name): name for name in names}
-    if (shared := _numbers(" ".join(line for _, line in lines))) is not None:
-        return dict.fromkeys(names, _intrinsics(shared, str(path)))
+    if _numbers(" ".join(line for _, line in lines)) is not None:
+        return dict.fromkeys(names, _intrinsics([line for _, line in lines], str(path)))
     found: dict[str, tuple[float, ...]] = {}
     for where, line in lines:
-        start, numbers = next((a, numbers) for a, b in _splits(line) if (numbers := _numbers(b)) is not None)
+        start, rest = next((a, b) for a, b in _splits(line) if _numbers(b) is not None)
         pattern = _plain(start)
         meant = [known[pattern]] if pattern in known else [known[n] for n in known if fnmatchcase(n, pattern)]
         if not meant:
             raise ValueError(f"{where}: {pattern[:200]!r} names no image; a line is a name and then {_INTRINSICS}")
-        if re.search(r"\d,\d", line[len(start) :]) and re.search(r"\d[\s;|]+[-\d]", line[len(start) :]):
-            raise ValueError(f"{where}: write decimals with a point, not a comma")
-        found |= dict.fromkeys(meant, _intrinsics(numbers, where))
+        found |= dict.fromkeys(meant, _intrinsics([rest], where))
     return found
 
 
-def _intrinsics(numbers: list[float], where: str) -> tuple[float, ...]:
+def _intrinsics(lines: Sequence[str], where: str) -> tuple[float, ...]:
+    if any(re.search(r"\d,\d", line) and re.search(r"\d\"?[\s;|]+\"?[-\d]|\"-?\d+,\d+\"", line) for line in lines):
+        raise ValueError(f"{where}: write decimals with a point, and no comma inside a number")
+    numbers = _numbers(" ".join(lines)) or []
     if len(numbers) == 9 and [numbers[index] for index in (1, 3, 6, 7, 8)] == [0, 0, 0, 0, 1]:
         numbers = [numbers[index] for index in (0, 4, 2, 5)]
     if len(numbers) not in (4, 8) or not np.isfinite(numbers).all():

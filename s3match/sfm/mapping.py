@@ -19,8 +19,9 @@ PLACING_MATCHES = 120  # of each pair
 LONG_TRACK = 5  # views; longer ones are not preferred, as they crowd into one part of a scene
 MAPPER_ERROR = 4.0  # px at the usual size
 SAME_FOCAL = 0.03  # relative difference
-BETTER_FIT = 0.8  # of the reprojection error
-CENTRE_PHOTOS = 8  # that must share each camera before principal points are refined
+BETTER_FIT = 0.7  # of the reprojection error
+FEWEST_POINTS = 15  # of a photo that stays in a model
+WELL_TIED = 100  # points seen in three photos; when each photo has these, points seen in two are left out
 
 Models = list[pycolmap.Reconstruction]
 
@@ -40,20 +41,14 @@ class Mapper:
         """The models, largest first. Also writes their database, whose cameras are those that mapping confirmed."""
         geometries = estimate_geometries(self.scene, calibration)
         models = self._place(calibration, geometries)
-        if calibration.guessed and self._doubts_sharing(models, calibration):
-            separate = calibration.split({index: index for index in calibration.guessed})
-            others = self._place(separate, geometries)
-            if _merit(others) >= _merit(models):
-                calibration = calibration.split(_focal_groups(others, calibration))
-                models = [with_cameras(model, calibration) for model in others]
-                for model in models:
-                    adjust(model, calibration.fixed_ids, self.pixel)
+        if calibration.guessed:
+            models, calibration = self._test_sharing(models, calibration, geometries)
         write_database(database, self.scene, calibration, geometries)
         with progress_bar("Adjusting", len(models), "model", self.progress) as bar:
             for index, model in enumerate(models):
                 models[index] = self._complete(model, calibration, database)
                 bar.update()
-        return [model for model in models if model.num_points3D()]
+        return sorted((m for m in models if m.num_points3D()), key=lambda model: -model.num_reg_images())
 
     def _options(self, calibration: Calibration) -> pycolmap.IncrementalPipelineOptions:
         error, fixed = MAPPER_ERROR * self.pixel, calibration.fixed_ids
@@ -95,18 +90,34 @@ class Mapper:
                 )
             bar.update(len(self.scene.photos) - bar.n)
         kept, placed = [], set[int]()
+        for model in models.values():
+            _drop_unsound(model, self._options(calibration))
         for model in sorted(models.values(), key=lambda model: (-model.num_reg_images(), -model.num_points3D())):
             if len(set(model.reg_image_ids()) - placed) >= 2:  # others only repeat a part of a larger one
                 placed.update(model.reg_image_ids())
                 kept.append(with_cameras(model, calibration))
         return kept
 
-    def _doubts_sharing(self, models: Models, calibration: Calibration) -> bool:
-        """Whether a guessed photo was left out in spite of its matches, or fits far better with its own focal length."""
-        placed = {image_id - 1 for model in models for image_id in model.reg_image_ids()}
-        if (calibration.guessed - placed) & {index for pair in self.scene.matches for index in pair}:
-            return True
+    def _test_sharing(
+        self, models: Models, calibration: Calibration, geometries: Geometries
+    ) -> tuple[Models, Calibration]:
+        """Where the guessed cameras fit badly or leave photos out, map again without them, and share what agrees."""
         separate = calibration.split({index: index for index in calibration.guessed})
+        placed = {image_id - 1 for model in models for image_id in model.reg_image_ids()}
+        misfit = self._has_misfit(models, calibration, separate)
+        if not (misfit or (calibration.guessed - placed) & {index for pair in self.scene.matches for index in pair}):
+            return models, calibration
+        others = self._place(separate, geometries)
+        if _merit(others) < _merit(models) or (_merit(others) == _merit(models) and not misfit):
+            return models, calibration
+        calibration = calibration.split(_focal_groups(others, calibration))
+        others = [with_cameras(model, calibration) for model in others]
+        for model in others:
+            adjust(model, calibration.fixed_ids, self.pixel)
+        return others, calibration
+
+    def _has_misfit(self, models: Models, calibration: Calibration, separate: Calibration) -> bool:
+        """Whether some photo fits far better with a focal length of its own."""
         for model in models:
             adjust(model, calibration.fixed_ids, self.pixel)
             free = with_cameras(model, separate)
@@ -123,17 +134,28 @@ class Mapper:
     ) -> pycolmap.Reconstruction:
         options = self._options(calibration)
         options.mergedict({"ba_global_max_refinements": 1, "ba_global_max_num_iterations": 1})
+        ties = Counter(
+            seen.image_id for p in model.points3D.values() if p.track.length() > 2 for seen in p.track.elements
+        )
+        options.triangulation.ignore_two_view_tracks = min(ties[i] for i in model.reg_image_ids()) >= WELL_TIED
         model = pycolmap.triangulate_points(model, database, self.work, mkdtemp(dir=self.work), options=options)
-        shares = Counter(model.image(image_id).camera_id for image_id in model.reg_image_ids())
-        centres = all(count >= CENTRE_PHOTOS for key, count in shares.items() if key not in calibration.fixed_ids)
-        adjust(model, calibration.fixed_ids, self.pixel, centres)
+        adjust(model, calibration.fixed_ids, self.pixel)
         drop_outliers(model, self.pixel)
+        _drop_unsound(model, options)
         return model
 
 
 def _show(bar: tqdm, images: int = 1) -> None:
     """The mapper may place a photo several times over."""
     bar.update(min(images, bar.total - bar.n))
+
+
+def _drop_unsound(model: pycolmap.Reconstruction, limits: pycolmap.IncrementalPipelineOptions) -> None:
+    """The mapper keeps photos that it placed from wrong matches, even with no points or a negative focal length."""
+    for image in map(model.image, model.reg_image_ids()):
+        bounds = limits.min_focal_length_ratio, limits.max_focal_length_ratio, limits.max_extra_param
+        if image.num_points3D < FEWEST_POINTS or image.camera.has_bogus_params(*bounds):
+            model.deregister_frame(image.frame_id)
 
 
 def _thinned(scene: Scene) -> Scene:
@@ -171,7 +193,7 @@ def _focal_groups(models: Models, calibration: Calibration) -> dict[int, int]:
         left = np.array([i - 1 for i in model.reg_image_ids() if i - 1 in groups], int)
         focals = np.log([_focal(model, index + 1) for index in left])
         while len(left):
-            near = abs(focals[:, None] - focals) < SAME_FOCAL / 2
+            near = abs(focals[:, None] - focals) < SAME_FOCAL
             centre = near.sum(1).argmax()
             # A few equal focal lengths among many others are chance.
             if near[centre].sum() < max(3, len(groups) / 5):

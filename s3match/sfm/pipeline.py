@@ -12,7 +12,14 @@ import pycolmap
 from s3match.sfm import engines
 from s3match.sfm.cameras import Calibration, calibrate
 from s3match.sfm.collection import Collection, new_recipe
-from s3match.sfm.database import add_to_database, check_database, estimate_geometries, quiet_colmap, write_database
+from s3match.sfm.database import (
+    add_to_database,
+    check_database,
+    estimate_geometries,
+    quiet_colmap,
+    suit_older_colmap,
+    write_database,
+)
 from s3match.sfm.diagnosis import require_overlap, why_left_out, why_no_model
 from s3match.sfm.lists import read_intrinsics, read_pairs
 from s3match.sfm.mapping import Mapper
@@ -78,6 +85,7 @@ def reconstruct(
         for index, model in enumerate(models):
             paint(model, colours)
             write_model(model, staging / SPARSE / str(index))
+        suit_older_colmap(staging / DATABASE)
         write_ply(models[0], staging / CLOUD)
         write_report(staging / REPORT, run.collection, scene, models, unregistered, run.skipped)
         if undistort:
@@ -114,6 +122,7 @@ def export(
             outputs = [DATABASE]
             geometries = estimate_geometries(scene, run.calibration)
             write_database(workspace.staging / DATABASE, scene, run.calibration, geometries)
+            suit_older_colmap(workspace.staging / DATABASE)
         workspace.publish(outputs)
         return run.result([Path(out, name) for name in outputs], [], {})
 

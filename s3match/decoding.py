@@ -2,9 +2,11 @@
 
 import io
 import struct
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from s3match.storage import FilePath
 
@@ -24,11 +26,12 @@ PHOTO_SUFFIXES = frozenset(
     f".{name}"
     for name in "jpg jpeg jpe jfif png tif tiff webp avif bmp ppm pgm pnm heic heif jp2".split()  # noqa: SIM905
 )
-_PILLOW_PLUGINS = {name.upper(): name for name in ("Jpeg", "Png", "WebP", "Avif", "Bmp", "Ppm", "Gif", "Tiff")}
-_PILLOW_PLUGINS["JPEG2000"] = "Jpeg2K"
+# Pillow knows many more, and runs Ghostscript on some.
+_PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "WEBP", "AVIF", "JPEG2000", "TIFF")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
 _TURNS = {3: cv2.ROTATE_180, 6: cv2.ROTATE_90_CLOCKWISE, 8: cv2.ROTATE_90_COUNTERCLOCKWISE}
+_pillow_limit = threading.Lock()
 
 
 class ImageError(ValueError):
@@ -79,6 +82,8 @@ def naming_damage(name: object) -> Iterator[None]:
         yield
     except (ImageError, MemoryError):
         raise
+    except UnidentifiedImageError as error:
+        raise ImageError(f"{name} is not an image, or is damaged") from error
     except Exception as error:
         raise ImageError(f"{name} is damaged or truncated ({error})") from error
 
@@ -96,24 +101,22 @@ def _start(file: BinaryIO, count: int = 64) -> bytes:
     return data
 
 
-def _pillow_reader(signature: bytes, path: FilePath) -> Callable[[BinaryIO, str], ImageFile.ImageFile]:
-    """Not `Image.open`: its pixel limit is a global below today's phone photos, and it runs Ghostscript on EPS."""
+def _pillow_header(file: BinaryIO, path: FilePath) -> ImageFile.ImageFile:
+    signature = _start(file)
     if not signature:
         raise ImageError(f"{path} is empty")
+    reader = partial(Image.open, formats=_PILLOW_FORMATS)
     if signature[4:].startswith(_HEIC_BRANDS) and b"avif" not in signature:
         if not find_spec("pillow_heif"):
             raise ImageError(f"{path} is a HEIC photo, which needs the extra s3match[heic]: pip install pillow-heif")
-        return import_module("pillow_heif").HeifImageFile
-    for name, plugin in _PILLOW_PLUGINS.items():
-        import_module(f"PIL.{plugin}ImagePlugin")
-        reader, accepts = Image.OPEN[name]
-        if accepts and accepts(signature):
-            return reader
-    raise ImageError(f"{path} is not an image in a format that s3match reads")
-
-
-def _pillow_header(file: BinaryIO, path: FilePath) -> ImageFile.ImageFile:
-    image = _pillow_reader(_start(file), path)(file, "")
+        reader = import_module("pillow_heif").HeifImageFile
+    # Pillow's own limit is a global below today's phone photos. Ours replaces it while the header is read.
+    with _pillow_limit:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            image = reader(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
     check_size(*image.size, path)
     return image
 

@@ -16,11 +16,12 @@ REMOVALS = {
 }
 
 
-def variants(preset: str, no_quality_weights: Path | None = None) -> dict[str, str]:
+def variants(preset: str, twins: Sequence[Path] = ()) -> dict[str, str]:
     """Method names by row label."""
     removals = dict(REMOVALS)
-    if no_quality_weights:
-        removals["without the quality-score loss"] = f"weights={str(no_quality_weights)!r}"
+    # Without that loss the attended score is untrained, so neither twin uses attention.
+    for label, path in zip(("twin with", "twin without"), twins, strict=False):
+        removals[f"{label} the quality-score loss"] = f"attention=False,weights={str(path)!r}"
     return {preset: preset} | {label: f"{preset}:{settings}" for label, settings in removals.items()}
 
 
@@ -28,11 +29,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = commands.new_parser(__doc__)
     benchmark.add_set_options(parser, ["suite"])
     parser.add_argument("--preset", choices=PRESETS, default="balanced", help="the preset to take apart")
-    parser.add_argument("--no-quality-weights", type=Path, metavar="PATH", help="weights trained without that loss")
+    explanation = "two weights files from equal runs, with and without the quality-score loss"
+    parser.add_argument("--twins", type=Path, nargs=2, default=[], metavar=("WITH", "WITHOUT"), help=explanation)
     options = parser.parse_args(arguments)
-    if options.no_quality_weights and not options.no_quality_weights.exists():
-        raise FileNotFoundError(f"there is no {options.no_quality_weights}")
-    rows = variants(options.preset, options.no_quality_weights)
+    for path in options.twins:
+        if not path.exists():
+            raise FileNotFoundError(f"there is no {path}")
+    rows = variants(options.preset, options.twins)
     results = benchmark.evaluate(options, list(rows.values()))
     print(report.accuracy_table({label: results[method] for label, method in rows.items()}))
 

@@ -1,6 +1,7 @@
 """The `s3match` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
 import argparse
+import logging
 import sys
 import time
 from collections.abc import Sequence
@@ -44,12 +45,17 @@ def _add_match(parser: argparse.ArgumentParser) -> None:
 
 def _match(options: argparse.Namespace) -> None:
     from s3match.matches import check_suffix
+    from s3match.storage import check_target
 
+    inputs = options.image_a, options.image_b, options.mask_a, options.mask_b, options.weights
     if options.output:
         check_suffix(options.output)
-    inputs = [path for path in (options.image_a, options.image_b, options.mask_a, options.mask_b) if path]
-    if options.plot and options.plot.exists() and any(map(options.plot.samefile, inputs)):
-        raise ValueError(f"{options.plot} is an input: the plot would overwrite it")
+        check_target(options.output, inputs)
+    if options.plot:
+        from s3match.plotting import plot_format
+
+        plot_format(options.plot)
+        check_target(options.plot, inputs)
     matcher, start = new_matcher(options), time.perf_counter()
     masks = {"mask_a": options.mask_a, "mask_b": options.mask_b}
     matches = matcher.match(options.image_a, options.image_b, solver=options.solver, **masks)
@@ -106,12 +112,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add_matcher_options(add_export(commands.add_parser("export", help="write matches for COLMAP or hloc")))
     _add_train(commands.add_parser("train", help="train weights on a folder of photos, without labels"))
     options = parser.parse_args(arguments)
+    logging.getLogger("tifffile").disabled = True  # it would report a damaged file before we do
     try:
         options.run(options)
     except (OSError, ValueError) as error:
         named = isinstance(error, OSError) and error.filename and error.strerror
         message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
         sys.exit(f"s3match: error: {' '.join(message.splitlines())}")
+    except MemoryError:
+        sys.exit("s3match: error: out of memory")
     except KeyboardInterrupt:
         print("s3match: interrupted", file=sys.stderr)
         sys.exit(130)

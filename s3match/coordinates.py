@@ -8,7 +8,9 @@ from torch import Tensor
 def transform(homography: Tensor | np.ndarray, points: Tensor) -> Tensor:
     """`points` (..., N, 2) mapped by `homography` (..., 3, 3)."""
     homography = torch.as_tensor(homography, dtype=points.dtype, device=points.device)
-    mapped = points @ homography[..., :2].mT + homography[..., None, :, 2]
+    # Not a matrix product, which a program may have set to round to 10 bits.
+    along_x, along_y, origin = homography[..., None, :, :].unbind(-1)
+    mapped = points[..., :1] * along_x + points[..., 1:] * along_y + origin
     return mapped[..., :2] / mapped[..., 2:]
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s3match.coordinates import scaling, transform
+from s3match.coordinates import fit_canvas, scaling, transform
 from s3match.features import Features, View
 from s3match.images import Grey
 from s3match.network.keypoints import RADIUS, SUPPRESSED, detect, window_offsets
@@ -21,7 +21,8 @@ from s3match.warping import resize, warp
 
 POOL = 1.5  # keypoints kept for each one that a pair uses
 DETAIL_SIZE = 3200  # px, the most that refinement sees
-SMALL_SIZE, MOST_ENLARGEMENT = 512, 3.0  # px; smaller images are enlarged towards it
+SMALL, MOST_ENLARGEMENT = 0.625, 3.0  # images under this share of max_size are enlarged towards it
+MOST_WASTE = 8.0  # px of canvas for each px of a warped view; a turned strip is shrunk to keep within it
 MIN_SEPARATION = 2  # px between keypoints of different scales
 MIN_CONTRAST = 2  # grey levels around a keypoint
 
@@ -36,7 +37,7 @@ def _working_copies(pixels: np.ndarray, max_size: int) -> tuple[np.ndarray, np.n
     """The image that the network sees and the map to it; a finer copy if there is one, and its reduction."""
     height, width = pixels.shape
     length = min(max(height, width), math.sqrt(2 * height * width))  # a panorama gets the area of a 2:1 photo
-    scale = min(max_size / length, max(1.0, min(MOST_ENLARGEMENT, SMALL_SIZE / length)))
+    scale = min(max_size / length, max(1.0, min(MOST_ENLARGEMENT, SMALL * max_size / length)))
     reduction = min(math.ceil(length / max(DETAIL_SIZE, max_size * 2)), height, width)
     if reduction > 1:
         height, width = height // reduction, width // reduction
@@ -117,7 +118,7 @@ def extract(network: Network, fingerprint: str, image: Grey, settings: Settings)
     if image.mask is not None:
         shrunk = cv2.resize(image.mask.view(np.uint8), pixels.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         allowed = torch.from_numpy(shrunk).to(device)
-    unit = grey / 255
+    unit = grey.float() / 255
     pyramids = [_encode(network, unit, scale) for scale in settings.scales]
     points, logits = _find_keypoints(network, pyramids, grey, allowed, int(POOL * settings.max_keypoints))
     if image.mask is not None:
@@ -133,7 +134,9 @@ def redescribe(
 ) -> View:
     """The best `count` keypoints of `features`, described again after warping its view by `linear` (2, 2)."""
     device, view = network.unet.stem.weight.device, features.view
-    image, affine = warp(features.grey.to(device) / 255, linear)
+    height, width = features.grey.shape
+    waste = math.prod(fit_canvas(linear, width, height)[1]) / (abs(np.linalg.det(linear)) * width * height)
+    image, affine = warp(features.grey.to(device).float() / 255, linear * min(1.0, MOST_WASTE / waste) ** 0.5)
     points, logits = transform(affine, view.points[:count].to(device)), view.logits[:count].to(device)
     pyramids = [_encode(network, image, scale) for scale in scales]
     return _describe(network, pyramids, points, logits, affine @ view.to_view, max(image.shape))

@@ -17,7 +17,7 @@ from s3match.network.attention import read_attended
 from s3match.network.keypoints import SUPPRESSED
 from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
 
-MOST_SUPPRESSION = 99.0
+MOST_SUPPRESSION = 1.5  # of a score logit; a strong keypoint outlives a mistake of attention
 SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
 THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
 WEAK = 14.0  # the strength below which SCGM's result is compared with the spectral solver's

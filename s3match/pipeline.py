@@ -54,7 +54,9 @@ class Pipeline:
     def _realign(self, a: Features, b: Features, found: Pass, solver: str) -> Pass:
         """A second pass, where it is likely to pay."""
         ample = AMPLE * self.settings.max_keypoints
-        if not HINT <= found.strength < ample or alignment.is_aligned(alignment.typical_map(found)):
+        if not HINT <= found.strength < ample:
+            return found
+        if found.strength > ample / 2 and alignment.is_aligned(alignment.typical_map(found)):
             return found
         return _merge(found, self._aligned(a, b, found, solver))
 

@@ -16,11 +16,12 @@ DAMPING = 1e-3
 def _patches(image: Tensor, centres: Tensor, frames: Tensor, offsets: Tensor) -> Tensor:
     """Bilinear samples (M, K) of `image` (H, W) at centres (M, 2) + frames (M, 2, 2) @ offsets (K, 2)."""
     to_grid = centres.new_tensor([2 / image.shape[1], 2 / image.shape[0]])
-    maps = torch.cat([frames * to_grid[:, None], ((centres + 0.5) * to_grid - 1)[..., None]], -1)
-    # One product with a block matrix gives interleaved (x, y) directly.
-    spread = torch.einsum("kj,il->ijkl", F.pad(offsets, (0, 1), value=1.0), torch.eye(2, device=image.device))
-    grid = (maps.flatten(1) @ spread.reshape(6, -1)).view(1, len(centres), -1, 2)
-    return F.grid_sample(image[None, None], grid, padding_mode="border", align_corners=False)[0, 0]
+    # One product with a block matrix gives interleaved (x, y) directly. Centres stay out of it, for precision.
+    spread = torch.einsum("kj,il->ijkl", offsets, torch.eye(2, device=image.device)).reshape(4, -1)
+    grid = ((frames * to_grid[:, None]).flatten(1) @ spread).view(len(centres), 1, len(offsets), 2)
+    torch.view_as_complex(grid).add_(torch.view_as_complex((centres + 0.5) * to_grid - 1)[:, None, None])
+    # grid_sample divides only its batch among threads, hence one batch entry for each patch.
+    return F.grid_sample(image.expand(len(grid), 1, -1, -1), grid, padding_mode="border", align_corners=False)[:, 0, 0]
 
 
 def _normalise(patches: Tensor, window: Tensor) -> tuple[Tensor, Tensor]:

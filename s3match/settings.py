@@ -18,7 +18,7 @@ class Settings:
     refine: bool = True
     align: bool = True  # match again in aligned views when the first pass finds a turn, zoom or tilt
     search: int = 1  # when the first pass fails: 0 gives up, 1 tries turns, zooms and tilts, 2 also combines them
-    growth_rounds: int = 2
+    growth_rounds: int = 1
 
     def __post_init__(self) -> None:
         limits = {
@@ -38,9 +38,9 @@ class Settings:
 
 
 PRESETS = {
-    "fast": Settings(max_keypoints=1024, scales=(0.6, 0.4), search=0, growth_rounds=1),
+    "fast": Settings(max_keypoints=512, max_size=640, scales=(0.8, 0.5), search=0),
     "balanced": Settings(),
-    "accurate": Settings(max_keypoints=4096, max_size=1280, scales=(1.0, 0.7, 0.5, 0.35), search=2, growth_rounds=3),
+    "accurate": Settings(max_keypoints=4096, max_size=1280, scales=(1.0, 0.7, 0.5, 0.35), search=2, growth_rounds=2),
 }
 
 

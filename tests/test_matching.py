@@ -76,7 +76,7 @@ def test_a_real_pair_agrees_with_its_true_disparity(assets, preset, solver):
     matches = s3match.match(assets / "a.jpg", assets / "b.jpg", preset=preset, solver=solver)
     distances = stereo_errors(matches, assets)
     assert matches.solver == ("scgm" if solver == "auto" else solver)
-    assert len(matches) > 500 and np.median(distances) < 0.6 and np.mean(distances < 3) > 0.75
+    assert len(matches) > 300 and np.median(distances) < 0.6 and np.mean(distances < 3) > 0.75
     assert all(len(set(column)) == len(matches) for column in matches.indices.T)
     assert np.all(np.diff(matches.scores) <= 0) and 0 < matches.scores[-1] <= matches.scores[0] <= 1
 
@@ -138,6 +138,15 @@ def test_no_tensor_is_made_without_a_device(matcher, photos):
         matches = matcher.match(photos["a"], turned, mask_a=np.ones((500, 741)))
         assert len(matcher.match(photos["a"], photos["b"], solver="spectral")) > 500
     assert np.array_equal(matches.indices, expected.indices)
+
+
+def test_a_program_that_lowers_matmul_precision_still_gets_precise_matches(matcher, photos, assets):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        matches = matcher.match(photos["a"], photos["b"])
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert len(matches) > 1000 and np.median(stereo_errors(matches, assets)) < 0.4
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

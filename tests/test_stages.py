@@ -81,7 +81,9 @@ def test_neighbour_search_finds_the_nearest_valid_point(seed, count, k):
 def test_descriptor_search_finds_the_largest_product(seed):
     queries, keys = torch.randn(2, 2, 64, 16, generator=generator(seed))
     products = queries @ keys.mT
-    assert torch.allclose(products.gather(2, most_similar(queries, keys, 2))[..., 0], products.amax(2), atol=1e-3)
+    values, indices = most_similar(queries, keys, 2)
+    assert torch.allclose(products.gather(2, indices), values, atol=1e-3)
+    assert torch.allclose(values[..., 0], products.amax(2), atol=1e-3)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5), st.integers(0, 3)), min_size=1, max_size=20))

@@ -13,7 +13,7 @@ PARTNERS = 2  # candidates that each node proposes
 CANDIDATES_PER_NODE = 1.5
 NEIGHBOURS = 16
 NO_MATCH_LOGIT = 12.0  # competes with each node's partners in the dual softmax
-IMPOSSIBLE = -1e4
+IMPOSSIBLE = -10.0  # the logit of padding
 
 
 class Nodes(NamedTuple):
@@ -33,7 +33,7 @@ class Candidates:
 
     graph: AssociationGraph
     positions: Tensor  # (P, C, 4) as x_a, y_a, x_b, y_b
-    cues: Tensor  # (P, C, 3) logits: of the best pair of scales, of the mean descriptors, and of the contexts
+    logits: Tensor  # (P, C) of the mean descriptors and the contexts together
     log_odds: Tensor  # (P, C, 2) log-probability among the partners of the node in a, and of the node in b
 
     @property
@@ -49,32 +49,26 @@ def _log_share(logits: Tensor, node: Tensor, nodes: int) -> Tensor:
 
 
 def find_candidates(a: Nodes, b: Nodes) -> Candidates:
-    """Each node's best partners, both ways, ranked by dual softmax and joined to their nearest in (x_a, y_a, x_b, y_b).
-
-    Partners are proposed by the mean descriptor, and only those proposed are compared at every pair of scales.
-    """
+    """Each node's best partners, both ways, ranked by dual softmax and joined to the nearest in both images."""
     (pairs, n_a), n_b, device = a.valid.shape, b.valid.shape[1], a.valid.device
     key_a, key_b = torch.cat([a.mean, a.context], -1), torch.cat([b.mean, b.context], -1)
-    from_a = torch.arange(n_a, device=device)[:, None] * n_b + most_similar(key_a, key_b * b.valid[..., None], PARTNERS)
-    from_b = torch.arange(n_b, device=device)[:, None] + most_similar(key_b, key_a * a.valid[..., None], PARTNERS) * n_b
-    codes = torch.cat([from_a.flatten(1), from_b.flatten(1)], 1).sort().values
+    logits_a, partners_a = most_similar(key_a, key_b * b.valid[..., None], PARTNERS)
+    logits_b, partners_b = most_similar(key_b, key_a * a.valid[..., None], PARTNERS)
+    from_a = torch.arange(n_a, device=device)[:, None] * n_b + partners_a
+    from_b = torch.arange(n_b, device=device)[:, None] + partners_b * n_b
+    codes, order = torch.cat([from_a.flatten(1), from_b.flatten(1)], 1).sort()
     index_a, index_b = codes // n_b, codes % n_b
     first = codes.diff(prepend=codes.new_full((pairs, 1), -1)) > 0
     valid = first & gather(a.valid, index_a) & gather(b.valid, index_b)
-
-    best = (gather(a.descriptors, index_a).float() @ gather(b.descriptors, index_b).float().mT).flatten(2).amax(2)
-    products = gather(key_a, index_a) * gather(key_b, index_b)
-    mean, context = (part.sum(-1).float() for part in products.split([a.mean.shape[2], a.context.shape[2]], -1))
-    logits = torch.where(valid, (best + mean) / 2 + context, IMPOSSIBLE)
+    logits = torch.where(valid, torch.cat([logits_a.flatten(1), logits_b.flatten(1)], 1).gather(1, order), IMPOSSIBLE)
     log_odds = torch.stack([_log_share(logits, index_a, n_a), _log_share(logits, index_b, n_b)], -1)
 
     kept = log_odds.sum(-1).topk(int(CANDIDATES_PER_NODE * max(n_a, n_b))).indices
-    index_a, index_b, valid, log_odds = (gather(values, kept) for values in (index_a, index_b, valid, log_odds))
+    index_a, index_b, valid, logits, log_odds = (gather(x, kept) for x in (index_a, index_b, valid, logits, log_odds))
     positions = torch.cat([gather(a.points, index_a), gather(b.points, index_b)], -1)
     anchors = kept.shape[1] // 2  # the likelier half
     neighbours = nearest(positions, positions[:, :anchors], valid[:, :anchors], NEIGHBOURS)
-    graph = AssociationGraph(index_a, index_b, valid, neighbours, n_a, n_b)
-    return Candidates(graph, positions, gather(torch.stack([best, mean, context], -1), kept), log_odds.clamp_min(-30))
+    return Candidates(AssociationGraph(index_a, index_b, valid, neighbours, n_a, n_b), positions, logits, log_odds)
 
 
 def one_to_one(index_a: Tensor, index_b: Tensor, scores: Tensor, n_a: int, n_b: int) -> Tensor:

@@ -29,12 +29,13 @@ def _index_mask(count: int) -> int:
     return (1 << (count - 1).bit_length()) - 1
 
 
-def most_similar(queries: Tensor, keys: Tensor, k: int, groups: int = 8) -> Tensor:
-    """Indices (P, Q, k) of `keys` (P, N, D) with large products with `queries` (P, Q, D), the largest first.
+def most_similar(queries: Tensor, keys: Tensor, k: int, groups: int = 8) -> tuple[Tensor, Tensor]:
+    """Large products (P, Q, k) of `queries` (P, Q, D) with `keys` (P, N, D), the largest first, and their indices.
 
     N is a multiple of `groups`.
     """
-    return (_packed_products(keys, queries, groups, True).topk(k).values & _index_mask(keys.shape[1])).long()
+    packed, mask = _packed_products(keys, queries, groups, True).topk(k).values, _index_mask(keys.shape[1])
+    return (packed & ~mask).view(torch.float32), (packed & mask).long()
 
 
 def nearest(queries: Tensor, points: Tensor, valid: Tensor, k: int) -> Tensor:

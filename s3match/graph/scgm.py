@@ -80,7 +80,10 @@ class Scgm(nn.Module):
         graph, positions = candidates.graph, candidates.positions
         cosine = (gather(encoded_a, graph.index_a) * gather(encoded_b, graph.index_b)).sum(-1)
         scores = [gather(a.scores, graph.index_a).sigmoid(), gather(b.scores, graph.index_b).sigmoid()]
-        centred = (candidates.cues - positions.new_tensor([14.0, 14.0, 2.0])) / 3
+        context = (gather(a.context, graph.index_a) * gather(b.context, graph.index_b)).sum(-1).float()
+        scales_a, scales_b = gather(a.descriptors, graph.index_a), gather(b.descriptors, graph.index_b)
+        best = (scales_a @ scales_b.mT).float().flatten(2).amax(2)  # over all pairs of scales
+        centred = torch.stack([best - 14, candidates.logits - context - 14, context - 2], -1) / 3
         cues = torch.cat([centred, candidates.log_odds / 2 + 1, torch.stack([8 * cosine - 5, *scores], -1)], -1)
         cues = cues * graph.valid[..., None]
         x, belief, logits = cues[..., :0], candidates.probability.sqrt(), []

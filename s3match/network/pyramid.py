@@ -17,7 +17,9 @@ class Pyramid(NamedTuple):
 
 def normalise_contrast(grey: Tensor) -> Tensor:
     """Zero mean and unit deviation within about 40 px, for images (B, 1, H, W)."""
-    moments = torch.cat([F.avg_pool2d(grey, 8), F.avg_pool2d(grey * grey, 8)], 1)
+    # Averaging whole rows first vectorises, which pooling one channel does not.
+    rows = torch.cat([x.unflatten(2, (-1, 8)).mean(3) for x in (grey, grey * grey)], 1)
+    moments = F.avg_pool2d(rows, (1, 8))
     mean, square = F.avg_pool2d(moments, 5, 1, 2, count_include_pad=False).split(1, 1)
     gain = ((square - mean * mean).clamp_min(0) + CONTRAST_FLOOR**2).rsqrt()
     offset, gain = F.interpolate(torch.cat([-mean * gain, gain], 1), scale_factor=8.0, mode="bilinear").split(1, 1)

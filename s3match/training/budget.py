@@ -1,6 +1,7 @@
 """A seeded, resumable optimisation loop with a budget of time or steps, for any model."""
 
 import json
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -78,9 +79,10 @@ def fit(
     torch.set_flush_denormal(True)  # softmax gradients underflow, and a CPU is very slow on denormal numbers
     start, recent = time.monotonic() - state["seconds"], defaultdict(list)
     progress = reported = budget.progress(state["step"], state["seconds"])
+    pause = 1 if sys.stderr.isatty() else 30  # s between redraws
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     with tqdm(
-        desc=name, total=1.0, initial=progress, bar_format=layout, mininterval=1, disable=workers.rank() > 0
+        desc=name, total=1.0, initial=progress, bar_format=layout, mininterval=pause, disable=workers.rank() > 0
     ) as bar:
         while progress < 1:
             share = min((state["step"] + 1) / WARM_UP, 1.0) * min(1.0, (1 - progress) / (1 - HOLD))

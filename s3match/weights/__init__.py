@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from s3match.graph.scgm import Scgm
@@ -41,8 +42,10 @@ def load_weights(path: FilePath | None = None) -> Weights:
             scgm = Scgm(network.architecture.descriptor) if any(name.startswith("scgm.") for name in arrays) else None
         parts = torch.nn.ModuleDict({"network": network} | ({"scgm": scgm} if scgm else {}))
         parts.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (KeyError, TypeError, RuntimeError, AttributeError, ValueError, IndexError) as error:
         raise ValueError(f"the weights in {path} do not fit s3match's network") from error
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise ValueError(f"the weights in {path} hold NaN or infinity")
     digest = hashlib.sha256()
     for name in sorted(name for name in arrays if name.startswith("network.")):
         digest.update(arrays[name].tobytes())

@@ -60,7 +60,7 @@ def plot_matches(a: Backdrop, points_a: np.ndarray, b: Backdrop, points_b: np.nd
         LineCollection(list(np.stack(ends, 1)[shown]), colors=colours[shown], linewidths=0.6, alpha=0.8)
     )
     for points in ends:
-        axes.scatter(*points.T, s=5, c=colours, linewidths=0)
+        axes.scatter(points[:, 0], points[:, 1], s=5, c=colours, linewidths=0)
     axes.text(8, 8, f"{count} matches", color="white", va="top", backgroundcolor="#000000a0")
     axes.set(xlim=(-0.5, left - GAP - 0.5), ylim=(bottom - 0.5, -0.5))
     axes.set_axis_off()

@@ -28,7 +28,8 @@ def sift(images: Path, out: Path) -> None:
 
     photos = find_photos(images, None, [], Skipped())
     with pycolmap.Database.open(_sift(images, out)) as database:
-        ids = [database.read_image_with_name(photo.name).image_id for photo in photos]
+        by_name = {image.name: image.image_id for image in database.read_all_images()}
+        ids = [by_name[photo.name] for photo in photos]
         keypoints = [database.read_keypoints(image_id)[:, :2] - ORIGIN for image_id in ids]
         verified = {
             (a, b): database.read_two_view_geometry(ids[a], ids[b]).inlier_matches
@@ -43,5 +44,5 @@ def sift(images: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    pycolmap.logging.minloglevel = pycolmap.logging.FATAL
+    pycolmap.logging.minloglevel = int(pycolmap.logging.FATAL)
     {"colmap": colmap, "sift": sift}[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]))

@@ -15,10 +15,11 @@ import h5py
 import numpy as np
 import pycolmap
 import pytest
+from PIL import Image
 from test_sfm_scene import FLAGS, QUICK, colmap, save, save_room, transfer
 
 import s3match
-from s3match.sfm import jobs
+from s3match.sfm import jobs, pairs
 from s3match.sfm.workspace import CACHE, open_workspace
 
 
@@ -45,11 +46,11 @@ def warm(exported, tmp_path):
 def test_database_and_hloc_files_hold_the_same_true_matches(exported, warm):
     result = s3match.export(*warm, format="hloc", **QUICK)
     features, matches, listed = result.files
-    pairs = [line.split() for line in listed.read_text().splitlines()]
-    assert (len(pairs), result.extracted, result.matched) == (10, 0, 0)
+    named = [line.split() for line in listed.read_text().splitlines()]
+    assert (len(named), result.extracted, result.matched) == (10, 0, 0)
     with h5py.File(features) as points, h5py.File(matches) as found:
         database = pycolmap.Database.open(exported[1] / "database.db")
-        for a, b in pairs:
+        for a, b in named:
             partners, scores = (found[a][b][name][:] for name in ("matches0", "matching_scores0"))
             points_a, points_b = points[a]["keypoints"][:], points[b]["keypoints"][:]
             own = np.flatnonzero(partners >= 0)
@@ -86,8 +87,6 @@ def test_pairs_follow_the_mode(warm, tmp_path):
 
 
 def test_retrieval_finds_each_photos_own_room(warm, monkeypatch):
-    from s3match.sfm import pairs
-
     save_room(warm[0] / "other", range(4), room=1)
     for name, value in ("NEIGHBOURS", 1), ("SHORTLIST", 1), ("RETRY_ROUNDS", 0):  # so that there is a shortlist
         monkeypatch.setattr(pairs, name, value)
@@ -97,8 +96,6 @@ def test_retrieval_finds_each_photos_own_room(warm, monkeypatch):
 
 
 def test_a_turned_photo_is_joined_by_a_retry(warm):
-    from PIL import Image
-
     Image.open(warm[0] / "4.jpg").rotate(180).save(warm[0] / "4.jpg", quality=95)
     result = s3match.export(*warm, **QUICK)
     assert sum(count > 100 for pair, count in result.pairs.items() if "4.jpg" in pair) >= 2
@@ -189,12 +186,17 @@ def test_a_stopped_run_resumes_with_the_same_matches(exported, tmp_path, stop):
     assert rows(tmp_path / "database.db") == rows(exported[1] / "database.db")
 
 
-RAY_RUN = """
+RAY_CLUSTER = """
+import subprocess, sys, ray
+cluster = ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 * 2**20)
+subprocess.run([*sys.argv[1:], "--ray", cluster["gcs_address"]], check=True)
+"""
+COMMAND_THAT_KILLS_A_WORKER = """
 import os, signal, sys
-import ray, s3match
+from s3match.cli import main
 from s3match.sfm import jobs
 
-def match_or_die(*arguments, flag=sys.argv[2] + "/killed"):
+def match_or_die(*arguments, flag=sys.argv[3] + "/killed"):
     from s3match.sfm.jobs import match
     try:
         os.mkdir(flag)
@@ -203,8 +205,7 @@ def match_or_die(*arguments, flag=sys.argv[2] + "/killed"):
     os.kill(os.getpid(), signal.SIGKILL)
 
 jobs.match = match_or_die
-cluster = ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 * 2**20)
-s3match.export(*sys.argv[1:], ray=cluster["gcs_address"], max_keypoints=512, max_size=400)
+main()
 """
 
 
@@ -213,6 +214,7 @@ def test_two_ray_workers_give_the_same_matches_though_one_is_killed(exported, tm
     # Without this file Ray asks cloud metadata servers where it runs, even with its usage statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     loopback = {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    subprocess.run([sys.executable, "-c", RAY_RUN, exported[0], tmp_path], env=os.environ | loopback, check=True)
+    command = [sys.executable, "-c", COMMAND_THAT_KILLS_A_WORKER, "export", exported[0], tmp_path, *FLAGS]
+    subprocess.run([sys.executable, "-c", RAY_CLUSTER, *command], env=os.environ | loopback, check=True)
     assert (tmp_path / "killed").exists()
     assert rows(tmp_path / "database.db") == rows(exported[1] / "database.db")

@@ -1,5 +1,6 @@
 """Tracks, cameras and the user's text files, against planted answers."""
 
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
@@ -73,6 +74,8 @@ def test_exif_tells_which_photos_of_one_size_share_a_camera(tmp_path):
             exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.FocalLengthIn35mmFilm] = millimetres
         Image.new("L", (360, 240), 20 * number).save(tmp_path / f"{number}.jpg", exif=exif)
     photos = find_photos(tmp_path, None, [], Skipped())
+    unreadable = replace(photos[0], path=tmp_path / "gone.jpg")
+    assert not calibrate([unreadable], {}, Options(), guess=False).cameras[0].has_prior_focal_length
 
     def cameras(**options):
         return calibrate(photos, {}, Options(**options), guess=False).cameras

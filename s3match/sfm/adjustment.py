@@ -6,7 +6,7 @@ from collections.abc import Set
 import numpy as np
 import pycolmap
 
-from s3match.sfm.cameras import Calibration
+from s3match.sfm.cameras import Calibration, camera_of
 
 LOSS_SCALE = 0.5  # px at the usual size, of the Cauchy loss
 LARGEST_ERROR = 2.0  # px at the usual size, of an observation that stays
@@ -52,7 +52,7 @@ def with_cameras(model: pycolmap.Reconstruction, calibration: Calibration) -> py
     for camera_id, image_ids in members.items():
         camera = pycolmap.Camera(calibration.cameras[image_ids[0] - 1].todict())
         if camera_id not in calibration.fixed_ids:
-            camera.params = np.median([model.images[image_id].camera.params for image_id in image_ids], axis=0)
+            camera.params = np.median([camera_of(model, image_id).params for image_id in image_ids], axis=0).tolist()
         copy.add_camera_with_trivial_rig(camera)
         for old in map(model.image, image_ids):
             image = pycolmap.Image(name=old.name, points2D=old.points2D, camera_id=camera_id, image_id=old.image_id)
@@ -68,6 +68,7 @@ def typical_errors(model: pycolmap.Reconstruction) -> dict[int, float]:
     for image in map(model.image, model.reg_image_ids()):
         seen = image.get_observation_points2D()
         world = np.reshape([model.point3D(point.point3D_id).xyz for point in seen], (-1, 3))
-        misses = image.camera.img_from_cam(image.cam_from_world() * world) - np.reshape([p.xy for p in seen], (-1, 2))
+        projected = np.asarray(camera_of(model, image.image_id).img_from_cam(image.cam_from_world() * world))
+        misses = projected - np.reshape([p.xy for p in seen], (-1, 2))
         errors[image.image_id] = float(np.median(np.nan_to_num(np.hypot(*misses.T), nan=1e3))) if seen else np.inf
     return errors

@@ -1,6 +1,7 @@
 """Which photos share a camera, and its first parameters."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -32,6 +33,10 @@ class Calibration:
         """With the guessed photos sharing a camera only if they also have the same value in `groups`."""
         keys = [(camera.camera_id, groups[i] if i in self.guessed else None) for i, camera in enumerate(self.cameras)]
         return Calibration(_numbered(keys, dict(zip(keys, self.cameras, strict=True))), self.known, frozenset())
+
+
+def camera_of(model: pycolmap.Reconstruction, image_id: int) -> pycolmap.Camera:
+    return model.camera(model.image(image_id).camera_id)
 
 
 def calibrate(
@@ -79,9 +84,10 @@ def _numbered(keys: Sequence[Hashable], cameras: Mapping) -> list[pycolmap.Camer
 def _first(photo: Photo, model: str) -> pycolmap.Camera:
     camera = pycolmap.Camera.create_from_model_name(0, model, DEFAULT_FOCAL * max(photo.size), *photo.size)
     if photo.lens and photo.path.suffix.lower() in (".jpg", ".jpeg"):
-        inferred = pycolmap.infer_camera_from_image(photo.path)
-        camera = pycolmap.Camera.create_from_model_name(0, model, inferred.mean_focal_length(), *photo.size)
-        camera.has_prior_focal_length = inferred.has_prior_focal_length
+        with suppress(ValueError):  # COLMAP cannot read it, so mapping finds the focal length
+            inferred = pycolmap.infer_camera_from_image(photo.path)
+            camera = pycolmap.Camera.create_from_model_name(0, model, inferred.mean_focal_length(), *photo.size)
+            camera.has_prior_focal_length = inferred.has_prior_focal_length
     return camera
 
 

@@ -62,7 +62,7 @@ class Collection:
         ]
         self.matched += len(list(self._run("Retrying" if retry else "Matching", "pair", jobs.match, calls)))
         stored = {pair: self._recipe.load("link", key) for pair, key in keys.items()}
-        return {pair: Link(**arrays, **about) for pair, (arrays, about) in stored.items()}
+        return {pair: Link(**arrays, found=about["found"]) for pair, (arrays, about) in stored.items()}
 
     def screen(self, pairs: Iterable[Pair]) -> dict[Pair, float]:
         """Each pair's `retrieval.overlap_score`."""

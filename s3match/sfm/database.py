@@ -23,7 +23,7 @@ Geometries = dict[Pair, pycolmap.TwoViewGeometry]
 
 @contextmanager
 def quiet_colmap() -> Iterator[None]:
-    before, pycolmap.logging.minloglevel = pycolmap.logging.minloglevel, pycolmap.logging.FATAL
+    before, pycolmap.logging.minloglevel = pycolmap.logging.minloglevel, int(pycolmap.logging.FATAL)
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """Where jobs run: on threads of this process, or on a Ray cluster."""
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +64,7 @@ def ray_cluster(address: str, device: str | None) -> Iterator[Engine]:
 
     connected = ray.is_initialized()
     if not connected:
-        ray.init(address, logging_level="ERROR", include_dashboard=False)
+        ray.init(address, logging_level=logging.ERROR, include_dashboard=False)
     try:
         yield run
     finally:

@@ -10,7 +10,7 @@ import pycolmap
 from tqdm import tqdm
 
 from s3match.sfm.adjustment import adjust, drop_outliers, typical_errors, with_cameras
-from s3match.sfm.cameras import Calibration
+from s3match.sfm.cameras import Calibration, camera_of
 from s3match.sfm.database import Geometries, estimate_geometries, write_database
 from s3match.sfm.engines import progress_bar, usable_cores
 from s3match.sfm.tracks import Scene
@@ -154,7 +154,7 @@ def _drop_unsound(model: pycolmap.Reconstruction, limits: pycolmap.IncrementalPi
     """The mapper keeps photos that it placed from wrong matches, even with no points or a negative focal length."""
     for image in map(model.image, model.reg_image_ids()):
         bounds = limits.min_focal_length_ratio, limits.max_focal_length_ratio, limits.max_extra_param
-        if image.num_points3D < FEWEST_POINTS or image.camera.has_bogus_params(*bounds):
+        if image.num_points3D < FEWEST_POINTS or camera_of(model, image.image_id).has_bogus_params(*bounds):
             model.deregister_frame(image.frame_id)
 
 
@@ -178,7 +178,7 @@ def _map_globally(database: Path, calibration: Calibration) -> dict[int, pycolma
 
 
 def _focal(model: pycolmap.Reconstruction, image_id: int) -> float:
-    return model.image(image_id).camera.mean_focal_length()
+    return camera_of(model, image_id).mean_focal_length()
 
 
 def _merit(models: Models) -> tuple[int, int]:

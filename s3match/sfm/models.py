@@ -12,6 +12,7 @@ from PIL import Image
 
 from s3match.decoding import turn_upright
 from s3match.images import read_rgb
+from s3match.sfm.cameras import camera_of
 from s3match.sfm.engines import progress_bar
 from s3match.sfm.photos import Photo
 
@@ -67,13 +68,13 @@ def write_undistorted(model: pycolmap.Reconstruction, photos: Sequence[Photo], f
         pinhole.cameras[camera_id].camera_id = camera_id
     with progress_bar("Undistorting", model.num_reg_images(), "image", progress) as bar:
         for image_id in model.reg_image_ids():
-            photo, camera, image = photos[image_id - 1], model.image(image_id).camera, pinhole.image(image_id)
+            photo, camera, image = photos[image_id - 1], camera_of(model, image_id), pinhole.image(image_id)
             pixels = turn_upright(read_rgb(photo.path), _UNDOING.get(photo.orientation, photo.orientation))
             bitmap, _ = pycolmap.undistort_image(options, pycolmap.Bitmap.from_array(pixels.copy()), camera)
             path = folder / "images" / photo.name
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(bitmap.to_array()).save(path, quality=JPEG_QUALITY)
-            _move_points(image.points2D, camera, image.camera)
+            _move_points(image.points2D, camera, camera_of(pinhole, image_id))
             bar.update()
     pinhole.update_point_3d_errors()
     write_model(pinhole, folder / "sparse" / "0")
@@ -81,6 +82,7 @@ def write_undistorted(model: pycolmap.Reconstruction, photos: Sequence[Photo], f
 
 
 def _move_points(points: Iterable[pycolmap.Point2D], old: pycolmap.Camera, new: pycolmap.Camera) -> None:
-    rays = old.cam_from_img(np.array([point.xy for point in points]))
-    for point, moved in zip(points, new.img_from_cam(np.column_stack([rays, np.ones(len(rays))])), strict=True):
-        point.xy = moved
+    rays = np.asarray(old.cam_from_img(np.array([point.xy for point in points])))
+    moved = np.asarray(new.img_from_cam(np.column_stack([rays, np.ones(len(rays))])))
+    for point, position in zip(points, moved, strict=True):
+        point.xy = position

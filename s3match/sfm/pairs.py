@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from s3match.sfm.collection import Collection
-from s3match.sfm.options import Options
+from s3match.sfm.options import PAIRINGS, Options
 from s3match.sfm.retrieval import most_similar
 from s3match.sfm.tracks import Link, Pair
 
@@ -23,10 +23,10 @@ RETRY_ROUNDS, FRUITLESS_ROUNDS = 6, 2
 RETRIES, PHOTOS_PER_RETRY = 2, 4  # in a round: for each loose part, and one more for so many of its photos
 
 
-def match_pairs(collection: Collection, options: Options, listed: list[Pair] | None) -> dict[Pair, Link]:
-    """The outcome for each pair that was tried."""
+def match_pairs(collection: Collection, options: Options, listed: list[Pair]) -> dict[Pair, Link]:
+    """The outcome for each pair that was tried. `listed` holds those of the user's file, if there is one."""
     count = len(collection.photos)
-    if listed is not None:
+    if options.pairs not in PAIRINGS:
         first = collection.ordered(listed)
     elif options.pairs == "sequential":
         reach = options.neighbours or NEXT_FRAMES
@@ -77,7 +77,7 @@ def _join(collection: Collection, links: dict[Pair, Link], candidates: Mapping[P
 
 
 def _bridges(count: int, links: Mapping[Pair, Link], candidates: Mapping[Pair, float]) -> list[Pair]:
-    partners, sturdy = defaultdict(set), defaultdict(set)
+    partners, sturdy = defaultdict[int, set[int]](set), defaultdict[int, set[int]](set)
     for (a, b), link in links.items():
         for graph in [partners] * (len(link) > 0) + [sturdy] * (len(link) >= STURDY):
             graph[a].add(b)

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from s3match.coordinates import to_stored
-from s3match.decoding import PHOTO_SUFFIXES, Header, read_header
+from s3match.decoding import PHOTO_SUFFIXES, Header, naming_damage, read_header
 
 log = logging.getLogger(__name__)
 USUAL_SIZE = 1024  # px, the image size that thresholds in px are given for
@@ -64,7 +64,9 @@ def find_photos(folder: Path, masks: Path | None, exclude: Collection[Path], ski
         raise NotADirectoryError(f"there is no folder {folder}")
     if masks and not masks.exists():
         raise FileNotFoundError(f"there is no mask or folder of masks {masks}")
-    seen = {path.resolve() for path in (*exclude, *[masks] * bool(masks)) if path}
+    if masks and masks.samefile(folder):
+        raise ValueError(f"the masks need a folder of their own, not that of the photos, {folder}")
+    seen = {path.resolve() for path in (*exclude, masks) if path}
     photos: dict[str, Photo] = {}
     for path in _walk(folder, folder, seen, skipped):
         name = path.relative_to(folder).as_posix()
@@ -117,7 +119,7 @@ def _read(path: Path, name: str, masks: Path | None) -> Photo:
         raise ValueError("it is not named as an image")
     if not path.is_file():
         raise ValueError("it is a broken link, or not an ordinary file")
-    if not name.encode(errors="replace").decode() == name:
+    if name.encode(errors="replace").decode() != name:
         raise ValueError("COLMAP needs names in UTF-8, so rename it")
     header, mask = read_header(path), _find_mask(name, masks)
     size, orientation = (header.width, header.height), header.orientation
@@ -138,7 +140,7 @@ def _find_mask(name: str, masks: Path | None) -> Path | None:
 def _lens(path: Path, header: Header) -> tuple[str, ...]:
     if header.format == "TIFF" or header.width * header.height > (Image.MAX_IMAGE_PIXELS or np.inf):
         return ()  # Pillow may refuse these; the photos themselves then tell which share a camera
-    with Image.open(path) as image:
+    with naming_damage(path), Image.open(path) as image:
         exif = image.getexif()
         tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
     if not any(tags.get(ExifTags.Base[name]) for name in _LENS_TAGS[:2]):

@@ -137,7 +137,7 @@ def _matched(images: Path, out: Path, options: Options, outputs: Sequence[str], 
     photos = find_photos(images, masks, own, skipped)
     names = [*(photo.name for photo in photos), *skipped]
     intrinsics = read_intrinsics(Path(options.intrinsics), names) if options.intrinsics else {}
-    named_pairs = None if options.pairs in PAIRINGS else read_pairs(Path(options.pairs), names)
+    named_pairs = [] if options.pairs in PAIRINGS else read_pairs(Path(options.pairs), names)
     recipe = new_recipe(out.absolute() / CACHE, options)
     with quiet_colmap():
         calibration = calibrate(photos, intrinsics, options, guess)
@@ -147,7 +147,7 @@ def _matched(images: Path, out: Path, options: Options, outputs: Sequence[str], 
                 collection = Collection(photos, skipped, recipe, engine, options.progress)
                 require_two(collection.photos, images, skipped)
                 index = {photo.name: number for number, photo in enumerate(collection.photos)}
-                listed = named_pairs and [(index[a], index[b]) for a, b in named_pairs if a in index and b in index]
+                listed = [(index[a], index[b]) for a, b in named_pairs if a in index and b in index]
                 links = match_pairs(collection, options, listed)
             scene = build_scene(collection.photos, collection.keypoints, links)
             require_overlap(scene, links, images)

@@ -49,8 +49,8 @@ def _model(model: pycolmap.Reconstruction, scene: Scene) -> dict[str, Any]:
     positions, colours = (values[:: -(-len(values) // MOST_POINTS)] for values in point_cloud(model))
     cameras = []
     for image in map(model.image, sorted(model.reg_image_ids())):
-        camera, turn = image.camera, image.cam_from_world().rotation.matrix()
-        corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * [camera.width, camera.height] / 2
+        camera, turn = model.camera(image.camera_id), image.cam_from_world().rotation.matrix()
+        corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * np.array([camera.width, camera.height]) / 2
         rays = np.column_stack([corners / camera.mean_focal_length(), np.ones(4)]) @ turn
         down = np.diff(scene.photos[image.image_id - 1].to_frame(np.array([[0.0, 0], [0, 1]])), axis=0)[0] @ turn[:2]
         shape = {"centre": image.projection_center(), "rays": rays, "down": down}

@@ -21,7 +21,7 @@ MAP_RIDGE = 0.05  # the pull of a local map towards the pair's overall one
 DAMPING = 0.005  # the pull of a keypoint towards where it was detected, against 1 for a match
 AGREEMENT = 0.3  # px at the usual size; a match that the rest of its track contradicts by this has half the weight
 REWEIGHTINGS = 3
-BLOCK = 200_000  # matches solved at a time
+BLOCK = 400_000  # matches solved at a time
 
 Pair = tuple[int, int]  # indices of photos
 
@@ -95,7 +95,7 @@ def build_scene(photos: list[Photo], keypoints: list[np.ndarray], links: Mapping
     counts = list(map(len, keypoints))
     tracks, kept = join_tracks(counts, {pair: link.indices for pair, link in links.items()})
     starts, positions = np.cumsum([0, *counts]), np.concatenate(keypoints)
-    pixels = np.repeat(np.float32([photo.pixel for photo in photos]), counts)
+    pixels = np.repeat(np.array([photo.pixel for photo in photos], np.float32), counts)
     blocks = -(-sum(map(len, links.values())) // BLOCK)
     in_block = [(labels % max(1, blocks)).astype(np.uint16) for labels in tracks]
     for block in range(blocks):

@@ -12,7 +12,7 @@ REMOVALS = {
     "without SCGM (spectral solver)": "solver=spectral",
     "without refinement": "refine=False",
     "without alignment": "align=False",
-    "features alone (nearest neighbours)": "solver=nearest,refine=False,align=False",
+    "features alone (nearest neighbours)": "solver=nearest,attention=False",
 }
 
 

@@ -116,8 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         options.run(options)
     except (OSError, ValueError) as error:
-        named = isinstance(error, OSError) and error.filename and error.strerror
-        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[attr-defined]
+        message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         sys.exit(f"s3match: error: {' '.join(message.splitlines())}")
     except MemoryError:
         sys.exit("s3match: error: out of memory")

@@ -104,4 +104,4 @@ def finish(a: Features, b: Features, found: Pass, settings: Settings) -> Found:
         zoom = float(np.clip(abs(np.linalg.det(from_b @ typical_map(found) @ to_a)) ** 0.5, 1e-3, 1e3))
         points_b, kept = _refine(a, b, placed, scores, zoom)
     parts = torch.stack([index_a, index_b], 1), points_a, points_b, scores
-    return Found(*(values[kept].numpy(force=True) for values in parts), found.solver)
+    return Found._make([*(values[kept].numpy(force=True) for values in parts), found.solver])

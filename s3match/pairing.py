@@ -1,7 +1,7 @@
 """One pass over a batch of pairs of views: attention, candidates, a solver, and seeds."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into group
 THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
 WEAK = 14.0  # the strength below which SCGM's result is compared with the spectral solver's
 CONVINCING = 50.0  # the strength that the spectral solver then needs, as it is more easily fooled
+Batch = TypeVar("Batch", Nodes, Seeds)
 
 
 class Pass(NamedTuple):
@@ -87,6 +88,10 @@ def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates, solver
     return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]), rate=solver == "spectral")
 
 
+def _row(batch: Batch, index: int) -> Batch:
+    return batch._make(values[index, None] for values in batch)
+
+
 def run_pass(
     network: Network, scgm: Scgm | None, pairs: Sequence[tuple[View, View]], count: int, attention: bool, solver: str
 ) -> list[Pass]:
@@ -99,13 +104,7 @@ def run_pass(
         seeds = _solve(scgm, a, b, candidates, name)
         seeds = seeds._replace(index_a=gather(chosen_a, seeds.index_a), index_b=gather(chosen_b, seeds.index_b))
         return [
-            Pass(
-                *pairs[index],
-                *(Nodes(*(values[index, None] for values in pool)) for pool in (pool_a, pool_b)),
-                Seeds(*(values[index, None] for values in seeds)),
-                name,
-                strength,
-            )
+            Pass(*pairs[index], _row(pool_a, index), _row(pool_b, index), _row(seeds, index), name, strength)
             for index, strength in enumerate(seeds.confidence.sum(1).tolist())
         ]
 

@@ -27,7 +27,7 @@ CUES, NODE_GEOMETRY, EDGE_GEOMETRY = 8, 9, 4
 
 @torch.no_grad()
 def measure(graph: AssociationGraph, positions: Tensor, belief: Tensor) -> tuple[Tensor, Tensor]:
-    """Geometric features of candidates (P, C, NODE_GEOMETRY) and of edges (P, C, K, EDGE_GEOMETRY), zero if unusable."""
+    """Features of candidates (P, C, NODE_GEOMETRY), and of edges (P, C, K, EDGE_GEOMETRY), zero if unusable."""
     edges = geometry.find_edges(graph, positions)
     weights = gather(belief, graph.neighbours) * edges.usable
     similarity = geometry.dominant_similarity(edges, belief[..., None] * weights)

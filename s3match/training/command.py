@@ -29,7 +29,7 @@ def _train_for_photos(options: argparse.Namespace, device: torch.device) -> None
         network = load_weights().network
     photos = load_photos(options.data, options.seed, options.exclude)
     share = {"photos": SCGM_SHARE, "network": 0, "scgm": 1}[options.model]
-    scores = {}
+    scores: dict[str, float] = {}
     if share < 1:
         rate, quality_loss = (
             options.rate or (RATE if options.scratch else FINE_TUNING_RATE),

@@ -7,7 +7,6 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-
 LAYERED, MOVING = 0.6, 0.3  # share of pairs with a foreground; share of those in which it moves on its own
 
 
@@ -96,7 +95,7 @@ def relight(rng: Generator, view: np.ndarray) -> np.ndarray:
     elif blur < 0.37:
         x, y = (int(step) for step in rng.integers(-4, 5, 2))
         streak = cv2.line(np.zeros((9, 9), np.float32), (4 - x, 4 - y), (4 + x, 4 + y), (1.0,))
-        streak += streak[::-1, ::-1]  # symmetric, so that the blur moves nothing
+        streak = np.add(streak, streak[::-1, ::-1])  # symmetric, so that the blur moves nothing
         view = cv2.filter2D(view, -1, streak / streak.sum())
     elif blur < 0.5:
         view = view + (view - cv2.GaussianBlur(view, (0, 0), 1.0)) * rng.uniform(0, 1.5)

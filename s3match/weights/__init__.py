@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ def load_weights(path: FilePath | None = None) -> Weights:
     path = SHIPPED if path is None else path
     arrays, settings = load_tensors(path, "weights", FORMAT)
     try:
-        sizes = {
+        sizes: dict[str, Any] = {
             name: tuple(size) if isinstance(size, list) else size for name, size in settings["architecture"].items()
         }
         with torch.device("cpu"), torch.random.fork_rng([]):

@@ -1,6 +1,7 @@
 """The `reconstruct` and `export` commands. Heavy imports wait until one runs."""
 
 import argparse
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ def add_reconstruct(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument(
         "--undistort", action="store_true", help="also write OUT/undistorted, for OpenMVS and Gaussian splatting"
     )
-    parser.set_defaults(run=lambda given: _run(s3match.reconstruct, given, "mapper", "undistort"))
+    parser.set_defaults(run=lambda given: _run("reconstruct", given, "mapper", "undistort"))
     return parser
 
 
@@ -29,7 +30,7 @@ def add_export(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     _add_shared(parser)
     parser.add_argument("--format", choices=FORMATS, default=FORMATS[0], help="(default: %(default)s)")
     parser.add_argument("--database", type=Path, metavar="FILE", help="an existing COLMAP database to add to")
-    parser.set_defaults(run=lambda given: _run(s3match.export, given, "format", "database"))
+    parser.set_defaults(run=lambda given: _run("export", given, "format", "database"))
     return parser
 
 
@@ -48,11 +49,21 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--quiet", dest="progress", action="store_false", help="show no progress bars")
 
 
-def _run(function: Callable[..., "Result"], given: argparse.Namespace, *own: str) -> None:
+def _load(name: str) -> Callable[..., "Result"]:
+    """Imports make no garbage, and looking for it among torch's objects, then and at exit, costs most of a second."""
+    gc.disable()
+    try:
+        return getattr(s3match, name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _run(command: str, given: argparse.Namespace, *own: str) -> None:
     logging.basicConfig(format="s3match: %(message)s")
     options: dict[str, Any] = {name: getattr(given, name) for name in (*own, *(f.name for f in fields(Options)))}
     start = time.perf_counter()
-    result = function(given.images, given.out, **options)
+    result = _load(command)(given.images, given.out, **options)
     print(
         f"{len(result.images)} images and {sum(map(bool, result.pairs.values()))} matched pairs, "
         f"in {time.perf_counter() - start:.1f} s (extracted {result.extracted} images, tried {result.matched} pairs)"

@@ -10,12 +10,14 @@ from typing import Any
 
 import cv2
 import numpy as np
+import poselib
 import torch
 
 from s3match.decoding import ImageError
 from s3match.features import Features
 from s3match.images import read_rgb
 from s3match.matcher import Matcher
+from s3match.matches import Matches
 from s3match.settings import resolve_settings
 from s3match.sfm.photos import Photo
 from s3match.sfm.retrieval import SKETCH_KEYPOINTS, overlap_score
@@ -66,7 +68,8 @@ def _matcher(recipe: Recipe, retry: bool) -> Matcher:
     overrides: dict[str, Any] = {"max_keypoints": recipe.max_keypoints, "max_size": recipe.max_size}
     if not retry:
         count = resolve_settings(recipe.preset, **overrides).max_keypoints
-        overrides |= {"search": 0, "align": False, "max_keypoints": max(count // 2, min(count, FEWEST_KEYPOINTS))}
+        count = max(count // 2, min(count, FEWEST_KEYPOINTS))
+        overrides |= {"search": 0, "align": False, "growth_rounds": 1, "max_keypoints": count}
     return Matcher(recipe.preset, recipe.device, recipe.weights, **overrides)
 
 
@@ -112,9 +115,7 @@ def match(recipe: Recipe, key: str, a: Photo, b: Photo, retry: bool) -> None:
     """Store the pair's matches that fit one epipolar geometry, as the fields of a `Link`."""
     features = [Features.load(recipe.file("features", photo_key(photo))) for photo in (a, b)]
     matches = recipe.matcher(retry).match(features[0], features[1])
-    epipolar = matches.fundamental(EPIPOLAR_ERROR * max(a.pixel, b.pixel))
-    believed = epipolar and epipolar.inliers.sum() >= np.clip(MIN_INLIER_SHARE * len(matches), MIN_INLIERS, PLENTY)
-    kept = epipolar.inliers if epipolar and believed else np.zeros(len(matches), bool)
+    kept = _verified(matches, max(a.pixel, b.pixel))
     indices = matches.indices[kept]
     points_a, points_b = a.to_frame(matches.points_a[kept]), b.to_frame(matches.points_b[kept])
     offsets_a = points_a - a.to_frame(features[0].keypoints[indices[:, 0]])
@@ -124,3 +125,14 @@ def match(recipe: Recipe, key: str, a: Photo, b: Photo, retry: bool) -> None:
     arrays = {"scores": matches.scores[kept], "linear": linear, "shifts": shifts}
     arrays = {name: values.astype(np.float16) for name, values in arrays.items()}
     recipe.save("link", key, arrays | {"indices": indices.astype(np.uint16)}, found=len(matches))
+
+
+def _verified(matches: Matches, pixel: float) -> np.ndarray:
+    """Which matches (K,) fit one epipolar geometry; none if too few do. Only pairs rich in inliers can pass, so
+    fewer samples do than in `Matches.fundamental`."""
+    inliers = np.zeros(len(matches), bool)
+    if len(matches) >= MIN_INLIERS:
+        options = {"max_epipolar_error": EPIPOLAR_ERROR * pixel, "min_iterations": 50, "max_iterations": 1000}
+        _, info = poselib.estimate_fundamental(matches.points_a.astype(float), matches.points_b.astype(float), options)
+        inliers = np.array(info["inliers"], bool)
+    return inliers & (inliers.sum() >= np.clip(MIN_INLIER_SHARE * len(matches), MIN_INLIERS, PLENTY))

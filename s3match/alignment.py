@@ -59,9 +59,13 @@ def probe(network: Network, features: Features, warp: np.ndarray, count: int = P
     return redescribe(network, features, warp * scale, (1.0,), count)
 
 
+def promises(network: Network, pairs: Sequence[tuple[View, View]]) -> list[float]:
+    return promise(find_candidates(*attend(network, pairs, False))).tolist()
+
+
 def rank(network: Network, pairs: Sequence[tuple[View, View]]) -> list[int]:
     """Pairs of views, the most promising first."""
-    return promise(find_candidates(*attend(network, pairs, False))).argsort(descending=True, stable=True).tolist()
+    return np.argsort(np.negative(promises(network, pairs)), kind="stable").tolist()
 
 
 def looks_turned(network: Network, a: Features, b: Features) -> bool:
@@ -71,7 +75,7 @@ def looks_turned(network: Network, a: Features, b: Features) -> bool:
     return rank(network, [(thumbnail, view) for view in turned])[0] != 0
 
 
-def _own_linear(features: Features, view: View) -> np.ndarray:
+def own_linear(features: Features, view: View) -> np.ndarray:
     return (view.to_view @ np.linalg.inv(features.view.to_view))[:2, :2]
 
 
@@ -91,7 +95,7 @@ def is_aligned(linear: np.ndarray) -> bool:
 
 def aligning_warps(a: Features, b: Features, found: Pass) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The warp that lays the larger view on the smaller, and None for the image that stays as it is."""
-    a_to_b = np.linalg.inv(_own_linear(b, found.view_b)) @ typical_map(found) @ _own_linear(a, found.view_a)
+    a_to_b = np.linalg.inv(own_linear(b, found.view_b)) @ typical_map(found) @ own_linear(a, found.view_a)
     area = np.linalg.det(a_to_b)
     if not 1 / 100 < area < 100 or np.linalg.cond(a_to_b) > 12:
         return None, None

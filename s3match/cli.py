@@ -20,7 +20,7 @@ def add_matcher_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--preset", default="balanced", help=f"{', '.join(PRESETS)} (default: balanced)")
     parser.add_argument("--device", help="such as cpu or cuda:0 (default: CUDA when present)")
     parser.add_argument("--weights", type=Path, help="a file from `s3match train` (default: the shipped weights)")
-    parser.add_argument("--max-keypoints", type=int, metavar="N", help="of each image in a pair")
+    parser.add_argument("--max-keypoints", type=int, metavar="N", help="of each image")
     parser.add_argument("--max-size", type=int, metavar="PX", help="the longer side that the network sees")
 
 

@@ -19,9 +19,8 @@ from s3match.network.pyramid import STRIDES
 from s3match.settings import Settings
 from s3match.warping import resize, warp
 
-POOL = 1.5  # keypoints kept for each one that a pair uses
 DETAIL_SIZE = 3200  # px, the most that refinement sees
-SMALL, MOST_ENLARGEMENT = 0.625, 3.0  # images under this share of max_size are enlarged towards it
+SMALL, MOST_ENLARGEMENT = 0.83, 3.0  # images under this share of max_size are enlarged towards it
 MOST_WASTE = 8.0  # px of canvas for each px of a warped view; a turned strip is shrunk to keep within it
 MIN_SEPARATION = 2  # px between keypoints of different scales
 MIN_CONTRAST = 2  # grey levels around a keypoint
@@ -65,11 +64,13 @@ def _describe(
     to_view: np.ndarray,
     side: int,
 ) -> View:
-    described = [network.describe(levels[1:], transform(to_scale, points)[None])[0] for levels, to_scale, _ in pyramids]
-    levels, to_coarse, _ = min(pyramids, key=lambda pyramid: pyramid.size.numel())
-    return View(
-        points, logits, torch.stack(described, 1).bfloat16(), levels[-1][0].bfloat16(), to_coarse, to_view, side
-    )
+    described, coarse = [], []
+    for levels, to_scale, _ in pyramids:
+        features = network.unet.features(levels)
+        described.append(network.describe(features, transform(to_scale, points)[None])[0].bfloat16())
+        coarse.append((features[-1][0], to_scale))
+    smallest, to_coarse = min(coarse, key=lambda level: level[0].numel())
+    return View(points, logits, torch.stack(described, 1), smallest.bfloat16(), to_coarse, to_view, side)
 
 
 def _find_keypoints(
@@ -112,7 +113,7 @@ def is_kept(mask: np.ndarray | None, size: tuple[int, int], points: np.ndarray) 
 
 
 def extract(network: Network, fingerprint: str, image: Grey, settings: Settings) -> Features:
-    device, size = network.unet.stem.weight.device, (image.pixels.shape[1], image.pixels.shape[0])
+    device, size = network.like.device, (image.pixels.shape[1], image.pixels.shape[0])
     pixels, to_view, detail, reduction = _working_copies(image.pixels, settings.max_size)
     grey, allowed = torch.from_numpy(pixels).to(device), None
     if image.mask is not None:
@@ -120,7 +121,7 @@ def extract(network: Network, fingerprint: str, image: Grey, settings: Settings)
         allowed = torch.from_numpy(shrunk).to(device)
     unit = grey.float() / 255
     pyramids = [_encode(network, unit, scale) for scale in settings.scales]
-    points, logits = _find_keypoints(network, pyramids, grey, allowed, int(POOL * settings.max_keypoints))
+    points, logits = _find_keypoints(network, pyramids, grey, allowed, settings.max_keypoints)
     if image.mask is not None:
         original = transform(np.linalg.inv(to_view), points).numpy(force=True)
         kept = torch.from_numpy(is_kept(image.mask, size, original)).to(device)
@@ -133,7 +134,7 @@ def redescribe(
     network: Network, features: Features, linear: np.ndarray, scales: Sequence[float], count: int | None = None
 ) -> View:
     """The best `count` keypoints of `features`, described again after warping its view by `linear` (2, 2)."""
-    device, view = network.unet.stem.weight.device, features.view
+    device, view = network.like.device, features.view
     height, width = features.grey.shape
     waste = math.prod(fit_canvas(linear, width, height)[1]) / (abs(np.linalg.det(linear)) * width * height)
     image, affine = warp(features.grey.to(device).float() / 255, linear * min(1.0, MOST_WASTE / waste) ** 0.5)

@@ -43,7 +43,7 @@ def _grown(found: Pass, rounds: int) -> Seeds:
     seeds = found.seeds
     for _ in range(rounds):
         seeds = _compact(grow(found.a, found.b, _compact(seeds, SLOT_MULTIPLE), found.view_b.side), SLOT_MULTIPLE)
-        seeds = confirm(found.a.points, found.b.points, *seeds[:3])
+        seeds = confirm(found.a.points, found.b.points, *seeds)
     return seeds
 
 

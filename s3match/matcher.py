@@ -52,7 +52,7 @@ class Matcher:
         self.settings = resolve_settings(preset, **overrides)
         self.device = resolve_device(device)
         network, scgm, self.fingerprint = load_weights(weights)
-        network = network.freeze(self.device, fast_dtype(self.device))
+        network = network.freeze(self.device, fast_dtype(self.device), self.settings.int8)
         self._pipeline = Pipeline(network, scgm and scgm.to(self.device).eval(), self.settings)
 
     def extract(self, image: ImageLike, mask: ImageLike | None = None) -> Features:

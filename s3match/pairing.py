@@ -44,7 +44,7 @@ def _stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
 
 def attend(network: Network, pairs: Sequence[tuple[View, View]], attention: bool) -> tuple[Nodes, Nodes]:
     """Both sides' whole pools, with attended scores and context descriptors."""
-    like = network.unet.stem.weight
+    like = network.like
     sides = [[pair[side] for pair in pairs] for side in (0, 1)]
     attended: list[list[Tensor | None]] = [[None] * len(pairs) for _ in sides]
     shapes = [(a.coarse.shape, b.coarse.shape) for a, b in pairs]

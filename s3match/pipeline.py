@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from s3match import alignment
+from s3match import alignment, surfaces
 from s3match.extraction import redescribe
 from s3match.features import Features, View
 from s3match.finishing import finish
@@ -25,6 +25,7 @@ SURE = 70.0  # enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
 CERTAIN = 0.35  # of the keypoints: enough not to check for a turn
 EVIDENCE = 12.0  # the sum of final scores below which a result is dropped
+EXPLORE, XA, DEBUG, PROMISING, JOIN = 1, True, 0, 5.5, 14
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 
 
@@ -36,7 +37,7 @@ class Pipeline:
 
     def match(self, pairs: Sequence[tuple[Features, Features]], solver: str) -> list[Found]:
         """The first pass takes all pairs in one batch. Images with no common view get no matches."""
-        passes = self._run([(a.view, b.view) for a, b in pairs], self.settings.max_keypoints, solver)
+        passes = self._run([(a.view, b.view) for a, b in pairs], self.settings.graph_keypoints, solver)
         return [self._conclude(a, b, first, solver) for (a, b), first in zip(pairs, passes, strict=True)]
 
     def _conclude(self, a: Features, b: Features, best: Pass, solver: str) -> Found:
@@ -44,6 +45,8 @@ class Pipeline:
             return finish(a, b, best, self.settings)
         if self.settings.align and min(len(a), len(b)) >= BELIEVED:
             best = self._search(a, b, self._realign(a, b, best, solver), solver)
+            if EXPLORE and best.strength >= BELIEVED:
+                best = self._explore(a, b, best, solver)
         if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= EVIDENCE:
             return found
         return Found.nothing(best.solver)
@@ -53,12 +56,27 @@ class Pipeline:
 
     def _realign(self, a: Features, b: Features, found: Pass, solver: str) -> Pass:
         """A second pass, where it is likely to pay."""
-        ample = AMPLE * self.settings.max_keypoints
+        ample = AMPLE * self.settings.graph_keypoints
         if not HINT <= found.strength < ample:
             return found
         if found.strength > ample / 2 and alignment.is_aligned(alignment.typical_map(found)):
             return found
         return _merge(found, self._aligned(a, b, found, solver))
+
+    def _explore(self, a: Features, b: Features, best: Pass, solver: str) -> Pass:
+        """`best`, with the seeds of a second surface if it has few and there is one."""
+        rest = surfaces.remainder(self.network, a, b, best, self.settings.scales[-1])
+        if rest is None:
+            return best
+        promises = alignment.promises(self.network, rest.pairs)
+        if max(promises) < PROMISING:
+            return best
+        found = run_pass(self.network, self.scgm, [rest.pairs[np.argmax(promises)]], surfaces.KEYPOINTS, XA, solver)[0]
+        if DEBUG: print(np.round(promises), round(found.strength))
+        index_a, index_b = (
+            pool[index.clamp_max(len(pool) - 1)] for pool, index in zip(rest[1:], found.seeds[:2], strict=True)
+        )
+        return _join(best, found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b)))
 
     def _aligned(self, a: Features, b: Features, hint: Pass, solver: str) -> Pass:
         warps = alignment.aligning_warps(a, b, hint)
@@ -66,7 +84,7 @@ class Pipeline:
             features.view if warp is None else redescribe(self.network, features, warp, self.settings.scales)
             for features, warp in zip((a, b), warps, strict=True)
         )
-        return self._run([(view_a, view_b)], self.settings.max_keypoints, solver)[0]
+        return self._run([(view_a, view_b)], self.settings.graph_keypoints, solver)[0]
 
     def _search(self, a: Features, b: Features, best: Pass, solver: str) -> Pass:
         @cache
@@ -74,7 +92,7 @@ class Pipeline:
             return alignment.probe(self.network, features, np.reshape(warp, (2, 2)))
 
         for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
-            doubtful = depth == 0 and best.strength < CERTAIN * self.settings.max_keypoints
+            doubtful = depth == 0 and best.strength < CERTAIN * self.settings.graph_keypoints
             if best.strength >= SURE and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break
             pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
@@ -95,7 +113,11 @@ def _strength(found: Pass) -> float:
 def _merge(first: Pass, second: Pass) -> Pass:
     """The stronger pass, with the seeds of both: each alignment suits some surfaces better."""
     weaker, stronger = sorted((first, second), key=_strength)
-    if weaker.strength < BELIEVED:
+    return _join(stronger, weaker)
+
+
+def _join(stronger: Pass, weaker: Pass) -> Pass:
+    if weaker.strength < JOIN:
         return stronger
     from_a, from_b = (
         weaker.seeds.linear.new_tensor((to.to_view @ np.linalg.inv(old.to_view))[:2, :2])

@@ -6,14 +6,16 @@ from typing import Any
 
 MAX_KEYPOINTS = 32768
 MAX_SIZE = 8192  # px
+GRAPH_SHARE, SMALLEST_GRAPH = 0.4, 384
 SOLVERS = ("auto", "scgm", "spectral", "nearest")
 
 
 @dataclass(frozen=True)
 class Settings:
-    max_keypoints: int = 2048  # of an image, that enter the graph; extraction keeps a larger pool
-    max_size: int = 1024  # px, the longer side that the network sees
-    scales: tuple[float, ...] = (1.0, 0.7, 0.5)  # of that size, at which keypoints are found and described
+    max_keypoints: int = 2560  # of an image
+    max_size: int = 768  # px, the longer side that the network sees
+    scales: tuple[float, ...] = (1.0, 0.6)  # of that size, at which keypoints are found and described
+    int8: bool = True  # run the U-Net in 8-bit integers, on x86 processors
     attention: bool = True
     refine: bool = True
     align: bool = True  # match again in aligned views when the first pass finds a turn, zoom or tilt
@@ -36,11 +38,16 @@ class Settings:
         if not self.scales or not all(0.1 <= scale <= 2 for scale in self.scales):
             raise ValueError(f"scales must be one or more factors from 0.1 to 2, not {self.scales!r}")
 
+    @property
+    def graph_keypoints(self) -> int:
+        """How many of an image's keypoints attention selects for the graph. Growth reaches the rest."""
+        return max(int(GRAPH_SHARE * self.max_keypoints), min(self.max_keypoints, SMALLEST_GRAPH))
+
 
 PRESETS = {
-    "fast": Settings(max_keypoints=512, max_size=640, scales=(0.8, 0.5), search=0),
+    "fast": Settings(max_keypoints=768, max_size=512, scales=(0.8, 0.5), search=0),
     "balanced": Settings(),
-    "accurate": Settings(max_keypoints=4096, max_size=1280, scales=(1.0, 0.7, 0.5, 0.35), search=2, growth_rounds=2),
+    "accurate": Settings(max_keypoints=6400, max_size=1280, scales=(1.0, 0.7, 0.5, 0.35), search=2, growth_rounds=2),
 }
 
 

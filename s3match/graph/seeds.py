@@ -55,10 +55,17 @@ def choose(graph: AssociationGraph, scores: Tensor, threshold: float) -> tuple[T
 
 
 def confirm(
-    points_a: Tensor, points_b: Tensor, index_a: Tensor, index_b: Tensor, confidence: Tensor, rate: bool = False
+    points_a: Tensor,
+    points_b: Tensor,
+    index_a: Tensor,
+    index_b: Tensor,
+    confidence: Tensor,
+    start: Tensor | None = None,
+    rate: bool = False,
 ) -> Seeds:
     """Fit each match's local map to the matches around it, and drop it unless several agree.
 
+    The fit begins at the maps `start` (P, M, 2, 2), or else at the dominant turn and zoom.
     Spectral scores only rank candidates, and are as high for unrelated images. With `rate`, the share of agreeing
     neighbours replaces them, through a logistic curve fitted on scenes held out of training.
     """
@@ -68,7 +75,10 @@ def confirm(
     graph = AssociationGraph(index_a, index_b, valid, neighbours, points_a.shape[1], points_b.shape[1])
     edges = geometry.find_edges(graph, positions)
     weights = gather(confidence, neighbours)
-    local = geometry.fit_local_affine(edges, weights, geometry.dominant_similarity(edges, weights), rounds=3)
+    if start is None:
+        local = geometry.fit_local_affine(edges, weights, geometry.dominant_similarity(edges, weights), rounds=3)
+    else:
+        local = geometry.fit_local_affine(edges, weights, start, rounds=2)
     support = local.agreement.sum(2)
     reach = (local.agreement * edges.length).sum(2) / support.clamp_min(1e-3)
     fits = geometry.squared_norm(local.shift) < (SHIFT_TOLERANCE[0] + SHIFT_TOLERANCE[1] * reach).square()

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from s3match.network import integer
 from s3match.network.attention import CrossAttention
 from s3match.network.descriptors import DescriptorHead
 from s3match.network.pyramid import ConvNorm, UNet
@@ -34,10 +35,22 @@ class Network(nn.Module):
         self.attend = CrossAttention(sizes.channels[-1], sizes.attention, sizes.attention_layers, sizes.context)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def freeze(self, device: torch.device, dtype: torch.dtype) -> "Network":
-        """Prepare for inference, in place and for good."""
+    @property
+    def like(self) -> Tensor:
+        """A tensor of the device and type that descriptors and attention are computed in."""
+        return self.attend.embed.weight
+
+    def freeze(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> "Network":
+        """Prepare for inference, in place and for good. `int8` applies where the device supports it."""
         self.eval()
         for module in list(self.modules()):
             if isinstance(module, ConvNorm):
                 module.fold()
-        return self.requires_grad_(False).to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if not (int8 and integer.is_supported(device)):
+            return self.to(dtype)
+        with torch.device(device), torch.autocast(device.type, enabled=False):
+            self.unet = integer.IntegerUNet(self.unet, dtype)
+        self.describe.to(dtype)
+        self.attend.to(dtype)
+        return self

@@ -55,17 +55,23 @@ def _level(inputs: int, outputs: int, blocks: int) -> nn.Sequential:
 class UNet(nn.Module):
     def __init__(self, channels: tuple[int, ...], blocks: tuple[int, ...], decoder: int = 16) -> None:
         super().__init__()
-        self.stem = nn.Conv2d(1, channels[0], 4, 2, 1)
+        self.stem: nn.Module = nn.Conv2d(1, channels[0], 4, 2, 1)
         self.encoder = nn.ModuleList(map(_level, channels, channels[1:], blocks))
         self.lateral = nn.ModuleList(nn.Conv2d(width, decoder, 1) for width in channels[2:])
-        self.skip = nn.Conv2d(channels[1], decoder, 3, padding=1)
+        self.skip: nn.Module = nn.Conv2d(channels[1], decoder, 3, padding=1)
         self.score_quarter = nn.Conv2d(decoder, 16, 3, padding=1)
-        self.score_half = nn.Conv2d(channels[0], 16, 4, 2, 1)
+        self.score_half: nn.Module = nn.Conv2d(channels[0], 16, 4, 2, 1)
+
+    def first_level(self, x: Tensor) -> Tensor:
+        return self.stem(x.to(self.score_quarter.weight.dtype, memory_format=torch.channels_last)).relu_()
+
+    def features(self, levels: list[Tensor]) -> list[Tensor]:
+        """Of the encoded levels, those that descriptors sample."""
+        return levels[1:]
 
     def encode(self, grey: Tensor) -> list[Tensor]:
         """The levels at 1/2 and at each of STRIDES, for images (B, 1, H, W) in 0-1."""
-        x = normalise_contrast(grey).to(self.stem.weight.dtype, memory_format=torch.channels_last)
-        levels = [self.stem(x).relu_()]
+        levels = [self.first_level(normalise_contrast(grey))]
         for level in self.encoder:
             levels.append(level(levels[-1]))
         return levels
@@ -79,4 +85,4 @@ class UNet(nn.Module):
 
     def forward(self, grey: Tensor) -> Pyramid:
         levels = self.encode(grey)
-        return Pyramid(levels[1:], self.decode(levels))
+        return Pyramid(self.features(levels), self.decode(levels))

@@ -18,14 +18,12 @@ from s3match.features import Features
 from s3match.images import read_rgb
 from s3match.matcher import Matcher
 from s3match.matches import Matches
-from s3match.settings import resolve_settings
 from s3match.sfm.photos import Photo
 from s3match.sfm.retrieval import SKETCH_KEYPOINTS, overlap_score
 from s3match.sfm.tracks import local_maps
 from s3match.storage import load_tensors, save_tensors
 
 FORMAT = 1
-FEWEST_KEYPOINTS = 512  # of a first try
 MIN_INLIERS = 20  # of a pair that is believed
 MIN_INLIER_SHARE, PLENTY = 0.75, 200  # wrong matches come in patches, half of which fit some geometry
 EPIPOLAR_ERROR = 3.0  # px at the usual size; it leaves room for lens distortion
@@ -64,12 +62,10 @@ class Recipe:
 
 @lru_cache(maxsize=2)
 def _matcher(recipe: Recipe, retry: bool) -> Matcher:
-    """The preset's own matcher, or the brief one of a first try, whose growth still reaches all keypoints."""
+    """The preset's own matcher, or the brief one of a first try."""
     overrides: dict[str, Any] = {"max_keypoints": recipe.max_keypoints, "max_size": recipe.max_size}
     if not retry:
-        count = resolve_settings(recipe.preset, **overrides).max_keypoints
-        count = max(count // 2, min(count, FEWEST_KEYPOINTS))
-        overrides |= {"search": 0, "align": False, "growth_rounds": 1, "max_keypoints": count}
+        overrides |= {"search": 0, "align": False, "growth_rounds": 1}
     return Matcher(recipe.preset, recipe.device, recipe.weights, **overrides)
 
 

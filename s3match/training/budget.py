@@ -40,16 +40,6 @@ class Budget:
         return min(1.0, step / self.steps if self.steps else seconds / 60 / self.minutes)
 
 
-def muon(model: nn.Module, rate: float) -> torch.optim.Optimizer:
-    """Muon with orthogonalised steps of `rate` for matrices and kernels, and AdamW for the rest."""
-    from timm.optim import Muon
-
-    matrices = [p for p in model.parameters() if p.ndim > 1]
-    vectors = [p for p in model.parameters() if p.ndim <= 1]
-    groups = [{"params": matrices, "weight_decay": 0.02}, {"params": vectors, "weight_decay": 0.0}]
-    return Muon(groups, lr=rate, momentum=0.95, nesterov=True, adjust_lr_fn="original", fallback_lr_scale=0.2)
-
-
 def fit(
     model: nn.Module,
     optimiser: torch.optim.Optimizer,

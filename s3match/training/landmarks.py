@@ -20,15 +20,16 @@ from s3match.images import read_rgb
 from s3match.landmarks.backbone import Backbone, load_backbone
 from s3match.landmarks.datasets import Annotation, read_annotations
 from s3match.landmarks.head import SHIPPED, Head, Settings, load_head, save_head
-from s3match.training.budget import Budget, fit, muon
+from s3match.training.budget import Budget, fit
 from s3match.training.graph_losses import hamming_loss, node_contrastive_loss, permutation_loss
 from s3match.training.landmark_consensus import find_links
 from s3match.training.landmark_pairs import PAIRS, Batch, Link, Recipe, random_batch
 from s3match.training.landmark_views import Views, encode_views
+from s3match.training.muon import Muon
 from s3match.training.photos import load_photos
 
 RATE = 0.02  # Muon's, for the back end
-ENCODER_RATE, ENCODER_DECAY = 0.01, 0.3  # before `muon` scales it for AdamW; under Muon the encoder memorises
+ENCODER_RATE, ENCODER_DECAY = 0.002, 0.3  # AdamW's; under Muon the encoder memorises
 FINE_TUNING_SHARE = 0.25  # of those rates
 INFORMED = 0.6  # share of the pairs in which the back end sees the encoder
 EARLY_LAYER_WEIGHT = 0.2
@@ -160,8 +161,8 @@ def train_head(
     fine_tune: bool = False,
 ) -> Path:
     share = FINE_TUNING_SHARE if fine_tune else 1.0
-    optimiser = muon(head.backend, RATE * share)
-    encoder = {"lr": ENCODER_RATE * share, "weight_decay": ENCODER_DECAY, "use_fallback": True}
+    optimiser = Muon(head.backend, RATE * share)
+    encoder = {"lr": ENCODER_RATE * share, "weight_decay": ENCODER_DECAY}
     optimiser.add_param_group({"params": list(head.encoder.parameters()), **encoder})
     path, steps = out / "landmarks.safetensors", count()
     name = "landmarks-labelled" if true_links else "landmarks"  # a finished label-free run is not one to resume

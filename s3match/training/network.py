@@ -10,7 +10,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from s3match.network.model import Network
 from s3match.training import workers
-from s3match.training.budget import Budget, fit, muon
+from s3match.training.budget import Budget, fit
+from s3match.training.muon import Muon
 from s3match.training.objective import network_losses
 from s3match.training.views import Distortion, random_pair
 from s3match.weights import save_weights
@@ -60,7 +61,7 @@ def train_network(
         return {"validation recall": float(np.mean(recalls))}
 
     both = torch.nn.ModuleDict({"network": network, "averaged": averaged})
-    log = fit(both, muon(network, rate), step, report, out, "network", budget)
+    log = fit(both, Muon(network, rate), step, report, out, "network", budget)
     network.load_state_dict(averaged.module.state_dict())
     workers.share(network)
     return log

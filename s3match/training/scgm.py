@@ -23,17 +23,19 @@ from s3match.images import Grey
 from s3match.network.model import Network
 from s3match.pairing import attend, select
 from s3match.settings import Settings
-from s3match.training.budget import Budget, fit, muon
+from s3match.training.budget import Budget, fit
 from s3match.training.graph_augmentation import MIX_RATE, delete_nodes, mix_nodes
 from s3match.training.graph_losses import CONTRASTIVE_WEIGHT, node_contrastive_loss, permutation_loss
+from s3match.training.muon import Muon
 from s3match.training.scenes import random_scene
 from s3match.weights import save_weights
 
 RATE = 0.008
 SIZES = (
-    Settings(max_keypoints=2048, max_size=608),
-    Settings(max_keypoints=1024, max_size=512),
-    Settings(max_keypoints=1024, max_size=608, scales=(0.7, 0.5)),
+    Settings(max_keypoints=4096, max_size=608, scales=(1.0, 0.7, 0.5)),
+    Settings(max_keypoints=2560, max_size=608),
+    Settings(max_keypoints=2560, max_size=608),
+    Settings(max_keypoints=1280, max_size=512, scales=(0.8, 0.5)),
 )
 PROBED = 0.25  # share of the examples that are seen as in the alignment search
 RIGHT, WRONG = 3.0, 6.0  # px in the smaller view; candidates in between are left out of the loss
@@ -61,7 +63,7 @@ def make_example(network: Network, photos: Sequence[np.ndarray], rng: np.random.
     probed = rng.random() < PROBED
     view_a, view_b = (probe(network, one, np.eye(2)) if probed else one.view for one in features)
     original_a, original_b = (np.linalg.inv(view.to_view) for view in (view_a, view_b))
-    a, b = (select(pool, settings.max_keypoints)[0] for pool in attend(network, [(view_a, view_b)], True))
+    a, b = (select(pool, settings.graph_keypoints)[0] for pool in attend(network, [(view_a, view_b)], True))
     rate = MIX_RATE * rng.random() if rng.random() < MIXED else 0.0
     original = torch.cat([a.descriptors, a.mean[:, :, None]], 2)
     mixed, partner = mix_nodes(original.flatten(2), a.valid, rate)
@@ -123,7 +125,7 @@ def train_scgm(
     device: torch.device,
 ) -> list[dict[str, float]]:
     """Write OUT/weights.safetensors, with both the network and its SCGM, at each checkpoint, and return the log."""
-    frozen, size = deepcopy(network).freeze(device, fast_dtype(device)), network.architecture.descriptor
+    frozen, size = deepcopy(network).freeze(device, fast_dtype(device), True), network.architecture.descriptor
     projection = nn.Sequential(nn.Linear(size, size), nn.ReLU(), nn.Linear(size, size // 2))  # Eq. 6
     trained = nn.ModuleDict({"scgm": scgm, "projection": projection}).to(device)
     fixed = np.random.default_rng(0)
@@ -141,4 +143,4 @@ def train_scgm(
         save_weights(out / "weights.safetensors", network, scgm)
         return {"validation F1": float(np.mean([_f1(scgm, example) for example in validation]))}
 
-    return fit(trained, muon(trained, RATE), step, report, out, "scgm", budget)
+    return fit(trained, Muon(trained, RATE), step, report, out, "scgm", budget)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 LAYERED, MOVING = 0.6, 0.3  # share of pairs with a foreground; share of those in which it moves on its own
+SLANTED = 0.6  # share of foregrounds that also turn and shear
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,13 @@ def relight(rng: Generator, view: np.ndarray) -> np.ndarray:
     return pixels.astype(np.float32) / 255
 
 
+def _slant(rng: Generator) -> np.ndarray:
+    """How one surface differs from another when the camera circles them: a floor turns and shears, unlike a wall."""
+    amount = rng.uniform(-1, 1) * (rng.random() < SLANTED)
+    shear = np.array([[_factor(rng, 1 + 0.4 * abs(amount)), amount * rng.uniform(0, 0.6), 0], [0, 1, 0], [0, 0, 1]])
+    return _rotation(amount * rng.uniform(0, 35)) @ shear
+
+
 class Pair(NamedTuple):
     views: np.ndarray  # (2, S, S) in 0-1
     foreground: np.ndarray  # (2, S, S) bool
@@ -124,6 +132,7 @@ def random_pair(rng: Generator, photo: np.ndarray, front: np.ndarray, size: int,
             to_b = _translation(*rng.normal(0, 0.2 * size, 2)) @ to_b
         else:
             to_b = _translation(*rng.normal(0, [0.09 * size, 0.04 * size])) @ a_to_b[0] @ to_a
+        to_b = _translation(size / 2, size / 2) @ _slant(rng) @ _translation(-size / 2, -size / 2) @ to_b
         a_to_b[1] = to_b @ np.linalg.inv(to_a)
         foreground[0] = random_region(rng, size, rng.uniform(0.08, 0.45))
         foreground[1] = cv2.warpPerspective(foreground[0].view(np.uint8), a_to_b[1], (size, size))

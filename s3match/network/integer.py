@@ -1,0 +1,117 @@
+"""The U-Net in 8-bit integers, which x86 processors multiply twice as fast as their fastest floats.
+
+An activation is stored as a whole number of its layer's step, and each kernel as whole numbers of its own.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from s3match.network.pyramid import Residual, UNet
+
+WEIGHT_LEVELS = 63  # either side of zero; with more, AVX2's 16-bit sums of two products overflow
+INPUT_STEP, INPUT_ZERO = 1 / 20, 128  # in deviations of the contrast-normalised image
+PATTERN_SIZE = 256  # px
+
+
+def is_supported(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+
+
+class IntegerConv(nn.Module):
+    """`conv` on uint8 inputs of `step_in`. With `step_out` it ends in a ReLU and gives uint8, otherwise float32."""
+
+    def __init__(self, conv: nn.Conv2d, step_in: float, step_out: float | None = None, zero: int = 0) -> None:
+        super().__init__()
+        assert conv.bias is not None
+        steps = conv.weight.abs().amax((1, 2, 3)).clamp_min(1e-12) / WEIGHT_LEVELS
+        whole = (conv.weight / steps[:, None, None, None]).round().to(torch.int8).contiguous()
+        layout = conv.stride, conv.padding, conv.dilation, conv.groups
+        packed = torch.ops.onednn.qconv_prepack(whole, steps, step_in, zero, *layout)
+        self.operands = step_in, zero, packed, steps, torch.zeros_like(steps, dtype=torch.long)
+        self.options = conv.bias, *layout, step_out or 1.0, 0
+        self.sum = None, step_out, 0, "sum", 1.0, "relu"
+        self.ending = (torch.float32, "none") if step_out is None else (None, "relu")
+
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        """A `shortcut`, in the output's step, is added before the ReLU and is overwritten."""
+        convolve = torch.ops.onednn.qconv2d_pointwise
+        if shortcut is None:
+            return convolve.default(x, *self.operands, *self.options, *self.ending, [], "")
+        return convolve.binary(x, *self.operands, shortcut, *self.options, *self.sum, [], "")
+
+
+class IntegerResidual(nn.Module):
+    def __init__(self, block: Residual, step: float, inner_step: float) -> None:
+        super().__init__()
+        first, second = _convolutions(block)
+        self.first, self.second = IntegerConv(first, step, inner_step), IntegerConv(second, inner_step, step)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x), x)
+
+
+class IntegerUNet(UNet):
+    """A folded float32 `unet` with the same interface. Its features come out as `dtype`."""
+
+    def __init__(self, unet: UNet, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        steps = _calibrate(unet)
+        half, *streams = steps[unet.stem], *(steps[level] for level in unet.encoder)
+        self.feature_steps, self.dtype = streams, dtype
+        self.stem = IntegerConv(_convolutions(unet.stem)[0], INPUT_STEP, half, INPUT_ZERO)
+        self.encoder = nn.ModuleList(
+            nn.Sequential(
+                IntegerConv(_convolutions(level)[0], below, stream),
+                *(IntegerResidual(block, stream, steps[block]) for block in level.children() if block in steps),
+            )
+            for level, below, stream in zip(unet.encoder, [half, *streams], streams, strict=False)
+        )
+        self.lateral = nn.ModuleList(map(IntegerConv, _convolutions(unet.lateral), streams[1:]))
+        self.skip = IntegerConv(_convolutions(unet.skip)[0], streams[0])
+        self.score_half = IntegerConv(_convolutions(unet.score_half)[0], half)
+        self.score_quarter = unet.score_quarter
+
+    def first_level(self, x: Tensor) -> Tensor:
+        whole = x.mul_(1 / INPUT_STEP).add_(INPUT_ZERO + 0.5).clamp_(0, 255).to(torch.uint8)
+        return self.stem(whole)
+
+    def features(self, levels: list[Tensor]) -> list[Tensor]:
+        return [level.to(self.dtype).mul_(step) for level, step in zip(levels[1:], self.feature_steps, strict=True)]
+
+
+def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
+    return [part for part in module.modules() if isinstance(part, nn.Conv2d)]
+
+
+def _test_pattern() -> Tensor:
+    """Sharp blobs and stripes of all sizes, with flat ground between them, (1, 1, S, S) in 0-1."""
+    rng, image = np.random.default_rng(0), torch.zeros(1, 1, PATTERN_SIZE, PATTERN_SIZE, device="cpu")
+    for _ in range(24):
+        shapes, region = (
+            F.interpolate(torch.from_numpy(rng.standard_normal((1, 1, *cells))), PATTERN_SIZE, mode="bilinear")
+            for cells in ((2 ** rng.uniform(1, 7, 2)).astype(int), (5, 5))
+        )
+        image[(region > 0.6) & (shapes > rng.uniform(0, 1.5))] = rng.random()
+    return image
+
+
+def _calibrate(unet: UNet) -> dict[nn.Module, float]:
+    """The steps of the stem's output, of each level's chain of shortcuts, and of the inside of each block."""
+    ceilings: dict[nn.Module, float] = {}
+
+    def watch(source: nn.Module, owner: nn.Module) -> None:
+        def record(_: nn.Module, inputs: object, output: Tensor) -> None:
+            ceilings[owner] = max(output.max().item(), ceilings.get(owner, 1e-6))
+
+        source.register_forward_hook(record)
+
+    watch(unet.stem, unet.stem)
+    for level in unet.encoder:
+        for part in level.children():
+            watch(part, level)
+            if isinstance(part, Residual):
+                watch(part.body[0], part)
+    unet.encode(_test_pattern())
+    return {owner: ceiling / 255 for owner, ceiling in ceilings.items()}

@@ -133,7 +133,7 @@ def untrained(views_a: Sequence[View], views_b: Sequence[View], edges: Edges | N
             length = edges_a.square().sum(-1)[:, None, :, None] + edges_b.square().sum(-1)[None, :, None]
             affinity = ((2 * dot - length) / (edges.tolerance * length + 0.02)).exp().reshape(support.numel(), -1)
             affinity = torch.outer(support.flatten(), support.flatten()) ** edges.power * (affinity + edges.floor)
-            matches = solve(affinity, *support.shape, balance=False)
+            matches = solve(affinity, len(support), support.shape[1], balance=False)
             support = affinity[:, matches[:, 0] * support.shape[1] + matches[:, 1]].sum(1).view_as(support)
         answers.append(matches[np.argsort(-support.numpy()[tuple(matches.T)])])
     return answers

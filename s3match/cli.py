@@ -1,10 +1,12 @@
 """The `s3match` command. Heavy imports wait until a command runs, so that `--help` is instant."""
 
 import argparse
+import gc
 import logging
 import sys
 import time
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -103,6 +105,14 @@ def _train(options: argparse.Namespace) -> None:
     train(options)
 
 
+def _import_torch() -> None:
+    """Imports make no garbage, and looking for it among torch's objects, then and at exit, costs most of a second."""
+    gc.disable()
+    import_module("s3match.matcher")
+    gc.freeze()
+    gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="s3match", description="Find corresponding points between photos.")
     parser.add_argument("--version", action="version", version=s3match.__version__)
@@ -114,6 +124,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     logging.getLogger("tifffile").disabled = True  # it would report a damaged file before we do
     try:
+        _import_torch()
         options.run(options)
     except (OSError, ValueError) as error:
         message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)

@@ -13,13 +13,14 @@ from s3match.graph.epipolar import epipolar_distance
 from s3match.graph.growth import grow
 from s3match.graph.seeds import Seeds, confirm
 from s3match.matches import Found
-from s3match.pairing import SLOT_MULTIPLE, Pass
+from s3match.pairing import Pass, whole_slots
 from s3match.refinement import align_patches
 from s3match.settings import Settings
 from s3match.warping import resize
 
 MIN_CORRELATION = 0.65
 LONGEST_MOVE = 4.0  # px of the image that refinement sees
+ONE_STEP = 1.5  # the ratio of the finest pixels to the network's, under which refinement starts on them
 STRAY = 2.5  # px from the common epipolar geometry, or five times the median if that is more
 INDEPENDENT = 0.8  # the score from which a stray match is kept, as on a moving object
 
@@ -32,9 +33,9 @@ class Placed(NamedTuple):
     linear: Tensor  # (M, 2, 2)
 
 
-def _compact(seeds: Seeds, multiple: int) -> Seeds:
+def _compact(seeds: Seeds) -> Seeds:
     """Without most empty slots, so that later work scales with the matches."""
-    count = -(-max(1, int((seeds.confidence > 0).sum())) // multiple) * multiple
+    count = whole_slots(int((seeds.confidence > 0).sum()))
     kept = seeds.confidence[0].topk(min(count, seeds.confidence.shape[1])).indices
     return Seeds(*(values[:, kept] for values in seeds))
 
@@ -42,7 +43,7 @@ def _compact(seeds: Seeds, multiple: int) -> Seeds:
 def _grown(found: Pass, rounds: int) -> Seeds:
     seeds = found.seeds
     for _ in range(rounds):
-        seeds = _compact(grow(found.a, found.b, _compact(seeds, SLOT_MULTIPLE), found.view_b.side), SLOT_MULTIPLE)
+        seeds = _compact(grow(found.a, found.b, _compact(seeds), found.view_b.side))
         seeds = confirm(found.a.points, found.b.points, *seeds)
     return seeds
 
@@ -79,8 +80,9 @@ def _align(a: Features, b: Features, found: Placed, zoom: float, resolution: flo
 def _refine(a: Features, b: Features, found: Placed, scores: Tensor, zoom: float) -> tuple[Tensor, Tensor]:
     """Refined points in b, and which matches to keep. `zoom` is px of b for each px of a."""
     coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
+    coarse = fine if fine < ONE_STEP * coarse else coarse
     points_b, good = _align(a, b, found, zoom, coarse)
-    if fine > 1.3 * coarse:
+    if fine > coarse:
         points_b, _ = _align(a, b, found._replace(points_b=points_b), zoom, fine)
     positions = torch.cat([found.points_a, points_b / zoom], 1) * coarse
     distance = epipolar_distance(positions[None], (scores * good)[None].square(), rounds=6)[0]

@@ -17,6 +17,7 @@ from s3match.extraction import extract, is_kept
 from s3match.features import Features
 from s3match.images import Grey, ImageLike, read_grey
 from s3match.matches import Found, Matches
+from s3match.pairing import attend
 from s3match.pipeline import Pipeline
 from s3match.plotting import Backdrop
 from s3match.settings import SOLVERS, resolve_settings
@@ -90,6 +91,14 @@ class Matcher:
             for matches, (a, b) in zip(found, batch, strict=True):
                 results.append(replace(matches, backdrops=(a.backdrop, b.backdrop), inputs=a.files + b.files))
         return results
+
+    def attended_scores(self, a: Input, b: Input) -> tuple[np.ndarray, np.ndarray]:
+        """The score (N,) of each image's keypoints in this pair. It is low outside the common view."""
+        pair = self._features(a, None, "image a"), self._features(b, None, "image b")
+        with inference(self.device):
+            nodes = attend(self._pipeline.network, [(pair[0].view, pair[1].view)], True)
+            scores_a, scores_b = (side.scores[side.valid].sigmoid().numpy(force=True) for side in nodes)
+        return scores_a, scores_b
 
     def _side(self, image: Input, role: str, recent: dict[Hashable, _Side]) -> _Side:
         """`recent` is in order of use. Its keys follow content, as a source of frames may refill one buffer or file."""

@@ -37,8 +37,12 @@ class Pass(NamedTuple):
     strength: float  # the expected number of right seeds
 
 
+def whole_slots(count: int) -> int:
+    return -(-max(1, count) // SLOT_MULTIPLE) * SLOT_MULTIPLE
+
+
 def _stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
-    slots = -(-max(1, *map(len, tensors)) // SLOT_MULTIPLE) * SLOT_MULTIPLE
+    slots = whole_slots(max(map(len, tensors)))
     return torch.stack([F.pad(x, (0, 0) * (x.ndim - 1) + (0, slots - len(x)), value=fill) for x in tensors])
 
 
@@ -76,7 +80,7 @@ def _nodes(views: Sequence[View], attended: Sequence[Tensor | None], like: Tenso
 
 def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:
     """The nodes with the best attended scores, and their indices (P, count)."""
-    index = nodes.scores.topk(min(count, nodes.scores.shape[1])).indices
+    index = nodes.scores.topk(min(whole_slots(count), nodes.scores.shape[1])).indices
     return Nodes(*(gather(values, index) for values in nodes)), index
 
 
@@ -89,7 +93,7 @@ def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates, solver
 
 
 def _row(batch: Batch, index: int) -> Batch:
-    return batch._make(values[index, None] for values in batch)
+    return type(batch)(*(values[index, None] for values in batch))
 
 
 def run_pass(

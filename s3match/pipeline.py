@@ -21,11 +21,12 @@ from s3match.settings import Settings
 # Thresholds on a pass's strength, the expected number of right seeds.
 HINT = 6.0  # enough to align the views and look again
 BELIEVED = 14.0  # enough to grow from; growth would invent matches from less
+FAIR = 35.0  # enough not to search past the first round
 SURE = 70.0  # enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
-CERTAIN = 0.35  # of the keypoints: enough not to check for a turn
+CERTAIN = 0.2  # of the keypoints: enough not to check for a turn
 EVIDENCE = 12.0  # the sum of final scores below which a result is dropped
-EXPLORE, XA, DEBUG, PROMISING, JOIN = 1, True, 0, 5.5, 14
+PROMISING = 5.5  # the promise from which a second surface goes to the solver
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 
 
@@ -45,7 +46,7 @@ class Pipeline:
             return finish(a, b, best, self.settings)
         if self.settings.align and min(len(a), len(b)) >= BELIEVED:
             best = self._search(a, b, self._realign(a, b, best, solver), solver)
-            if EXPLORE and best.strength >= BELIEVED:
+            if self.settings.search and best.strength >= BELIEVED:
                 best = self._explore(a, b, best, solver)
         if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= EVIDENCE:
             return found
@@ -61,22 +62,21 @@ class Pipeline:
             return found
         if found.strength > ample / 2 and alignment.is_aligned(alignment.typical_map(found)):
             return found
-        return _merge(found, self._aligned(a, b, found, solver))
+        return _merge(*sorted((found, self._aligned(a, b, found, solver)), key=_strength, reverse=True))
 
     def _explore(self, a: Features, b: Features, best: Pass, solver: str) -> Pass:
-        """`best`, with the seeds of a second surface if it has few and there is one."""
+        """`best`, with the seeds of a second surface if there is one."""
         rest = surfaces.remainder(self.network, a, b, best, self.settings.scales[-1])
         if rest is None:
             return best
         promises = alignment.promises(self.network, rest.pairs)
         if max(promises) < PROMISING:
             return best
-        found = run_pass(self.network, self.scgm, [rest.pairs[np.argmax(promises)]], surfaces.KEYPOINTS, XA, solver)[0]
-        if DEBUG: print(np.round(promises), round(found.strength))
+        found = self._run([rest.pairs[np.argmax(promises)]], surfaces.KEYPOINTS, solver)[0]
         index_a, index_b = (
             pool[index.clamp_max(len(pool) - 1)] for pool, index in zip(rest[1:], found.seeds[:2], strict=True)
         )
-        return _join(best, found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b)))
+        return _merge(best, found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b)))
 
     def _aligned(self, a: Features, b: Features, hint: Pass, solver: str) -> Pass:
         warps = alignment.aligning_warps(a, b, hint)
@@ -93,7 +93,8 @@ class Pipeline:
 
         for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
             doubtful = depth == 0 and best.strength < CERTAIN * self.settings.graph_keypoints
-            if best.strength >= SURE and not (doubtful and alignment.looks_turned(self.network, a, b)):
+            enough = best.strength >= (FAIR if depth else SURE)
+            if enough and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break
             pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
             shortlist = [
@@ -110,14 +111,9 @@ def _strength(found: Pass) -> float:
     return found.strength
 
 
-def _merge(first: Pass, second: Pass) -> Pass:
-    """The stronger pass, with the seeds of both: each alignment suits some surfaces better."""
-    weaker, stronger = sorted((first, second), key=_strength)
-    return _join(stronger, weaker)
-
-
-def _join(stronger: Pass, weaker: Pass) -> Pass:
-    if weaker.strength < JOIN:
+def _merge(stronger: Pass, weaker: Pass) -> Pass:
+    """`stronger`, with the seeds of both: each alignment suits some surfaces better."""
+    if weaker.strength < BELIEVED:
         return stronger
     from_a, from_b = (
         weaker.seeds.linear.new_tensor((to.to_view @ np.linalg.inv(old.to_view))[:2, :2])

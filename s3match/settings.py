@@ -6,7 +6,7 @@ from typing import Any
 
 MAX_KEYPOINTS = 32768
 MAX_SIZE = 8192  # px
-GRAPH_SHARE, SMALLEST_GRAPH = 0.4, 384
+GRAPH_SHARE, SMALLEST_GRAPH = 0.4, 320
 SOLVERS = ("auto", "scgm", "spectral", "nearest")
 
 
@@ -15,7 +15,7 @@ class Settings:
     max_keypoints: int = 2560  # of an image
     max_size: int = 768  # px, the longer side that the network sees
     scales: tuple[float, ...] = (1.0, 0.6)  # of that size, at which keypoints are found and described
-    int8: bool = True  # run the U-Net in 8-bit integers, on x86 processors
+    int8: bool = True  # extract in 8-bit integers, on x86 processors
     attention: bool = True
     refine: bool = True
     align: bool = True  # match again in aligned views when the first pass finds a turn, zoom or tilt
@@ -45,7 +45,7 @@ class Settings:
 
 
 PRESETS = {
-    "fast": Settings(max_keypoints=768, max_size=512, scales=(0.8, 0.5), search=0),
+    "fast": Settings(max_keypoints=640, max_size=512, scales=(0.7,), search=0),
     "balanced": Settings(),
     "accurate": Settings(max_keypoints=6400, max_size=1280, scales=(1.0, 0.7, 0.5, 0.35), search=2, growth_rounds=2),
 }

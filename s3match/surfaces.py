@@ -19,7 +19,7 @@ from s3match.pairing import Pass
 CELLS = 12  # along the longer side
 SPREAD = 0.4  # the share of keypoints in cells with seeds, from which a pair is left as it is
 TURNS = (-38, 38)  # degrees
-KEYPOINTS = 768
+FEWEST, KEYPOINTS = 32, 768
 
 
 class Remainder(NamedTuple):
@@ -48,6 +48,8 @@ def remainder(network: Network, a: Features, b: Features, found: Pass, scale: fl
     if max(side.float().mean().item() for side in explained) > SPREAD:
         return None
     index_a, index_b = ((~side).nonzero()[:KEYPOINTS, 0] for side in explained)
+    if min(len(index_a), len(index_b)) < FEWEST:
+        return None
     rest, linear = replace(b, view=_subset(b.view, index_b)), own_linear(b, found.view_b)
     turned = (redescribe(network, rest, rotation(turn) @ linear * scale, (1.0,)) for turn in TURNS)
     view_a = _subset(found.view_a, index_a)

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from scipy.spatial import KDTree
 
 import s3match
 from s3match.weights import load_weights, save_weights
@@ -157,10 +158,30 @@ def test_cuda_agrees_with_the_cpu(matcher, photos, turns):
 
 
 def test_attention_suppresses_keypoints_outside_the_common_view(matcher, photos):
-    from s3match.pairing import attend
+    a = matcher.extract(photos["a"])
+    change = matcher.attended_scores(a, photos["b"][:, :330])[0] / a.scores
+    assert change[a.keypoints[:, 0] < 300].mean() > 1.5 * change[a.keypoints[:, 0] > 450].mean()
 
-    a, left = matcher.extract(photos["a"]), matcher.extract(photos["b"][:, :330])
-    with torch.inference_mode():
-        nodes, _ = attend(matcher._pipeline.network, [(a.view, left.view)], True)
-    change = (nodes.scores[0, : len(a)] - a.view.logits).numpy()
-    assert change[a.keypoints[:, 0] < 300].mean() > change[a.keypoints[:, 0] > 450].mean() + 0.5
+
+def test_a_floor_that_turns_is_found_beside_the_wall(matcher, photos):
+    wall, floor = photos["coffee"][60:260, 200:440], photos["a"][100:400, 150:550]
+    turn = about_centre(floor, cv2.getRotationMatrix2D((0, 0), 65, 1)[:, :2], (400, 300))
+    a, b = np.full((2, 500, 640, 3), 128, np.uint8)
+    a[:200, :240] = b[:200, :240] = wall
+    a[200:, 240:], b[200:, 240:] = floor, warped(floor, turn, (400, 300))
+    matches = matcher.match(a, b)
+    on_floor = np.linalg.norm(mapped(turn, matches.points_a - [240, 200]) + [240, 200] - matches.points_b, axis=1) < 2
+    assert on_floor.sum() > 50 and (np.linalg.norm(matches.points_a - matches.points_b, axis=1) < 1).sum() > 50
+
+
+def test_integer_features_agree_with_float_ones(matcher, photos):
+    quick, exact = matcher.extract(photos["a"]), s3match.Matcher(device="cpu", int8=False).extract(photos["a"])
+    distance, index = KDTree(exact.keypoints).query(quick.keypoints)
+    same = distance < 0.3
+    assert same.mean() > 0.8 and (quick.descriptors * exact.descriptors[index]).sum(1)[same].mean() > 0.99
+
+
+@pytest.mark.parametrize("count", [100, 1003])
+def test_any_number_of_keypoints(photos, count):
+    matcher = s3match.Matcher(device="cpu", max_keypoints=count)
+    assert len(matcher.extract(photos["a"])) == count and len(matcher.match(photos["a"], photos["b"])) > count / 4

@@ -11,8 +11,8 @@ from s3match.graph.seeds import Seeds
 
 PREDICTORS = 3  # nearest seeds; several, because they may lie on different surfaces
 CELL = 4.0  # px
-TOLERANCE = (2.0, 0.04)  # σ of a prediction, as px + share of the distance to its seed
-MIN_LOGIT = 11.5
+TOLERANCE = (3.0, 0.04)  # σ of a prediction, as px + share of the distance to its seed
+MIN_LOGIT = 8.0
 GROWN = 0.9  # a grown match's confidence, as a share of its seed's
 
 

@@ -30,7 +30,9 @@ def sample(level: Tensor, points: Tensor, stride: int) -> Tensor:
 class DescriptorHead(nn.Module):
     def __init__(self, channels: int, hidden: int, size: int) -> None:
         super().__init__()
-        self.project = nn.Sequential(nn.Linear(channels, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, size))
+        self.project: nn.Module = nn.Sequential(
+            nn.Linear(channels, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, size)
+        )
 
     def forward(self, levels: list[Tensor], points: Tensor) -> Tensor:
         """Unit descriptors (B, N, size)."""

@@ -1,4 +1,4 @@
-"""The U-Net in 8-bit integers, which x86 processors multiply twice as fast as their fastest floats.
+"""The U-Net and the descriptor head in 8-bit integers, which x86 processors multiply twice as fast as floats.
 
 An activation is stored as a whole number of its layer's step, and each kernel as whole numbers of its own.
 """
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from s3match.network.descriptors import DescriptorHead
 from s3match.network.pyramid import Residual, UNet
 
 WEIGHT_LEVELS = 63  # either side of zero; with more, AVX2's 16-bit sums of two products overflow
@@ -43,7 +44,7 @@ class IntegerConv(nn.Module):
 
 
 class IntegerResidual(nn.Module):
-    def __init__(self, block: Residual, step: float, inner_step: float) -> None:
+    def __init__(self, block: nn.Module, step: float, inner_step: float) -> None:
         super().__init__()
         first, second = _convolutions(block)
         self.first, self.second = IntegerConv(first, step, inner_step), IntegerConv(second, inner_step, step)
@@ -53,13 +54,10 @@ class IntegerResidual(nn.Module):
 
 
 class IntegerUNet(UNet):
-    """A folded float32 `unet` with the same interface. Its features come out as `dtype`."""
-
-    def __init__(self, unet: UNet, dtype: torch.dtype) -> None:
+    def __init__(self, unet: UNet, steps: dict[nn.Module, float]) -> None:
         nn.Module.__init__(self)
-        steps = _calibrate(unet)
         half, *streams = steps[unet.stem], *(steps[level] for level in unet.encoder)
-        self.feature_steps, self.dtype = streams, dtype
+        self.feature_steps = streams
         self.stem = IntegerConv(_convolutions(unet.stem)[0], INPUT_STEP, half, INPUT_ZERO)
         self.encoder = nn.ModuleList(
             nn.Sequential(
@@ -74,11 +72,41 @@ class IntegerUNet(UNet):
         self.score_quarter = unet.score_quarter
 
     def first_level(self, x: Tensor) -> Tensor:
-        whole = x.mul_(1 / INPUT_STEP).add_(INPUT_ZERO + 0.5).clamp_(0, 255).to(torch.uint8)
-        return self.stem(whole)
+        return self.stem(_whole(x, INPUT_STEP, INPUT_ZERO))
 
     def features(self, levels: list[Tensor]) -> list[Tensor]:
-        return [level.to(self.dtype).mul_(step) for level, step in zip(levels[1:], self.feature_steps, strict=True)]
+        return [level.float().mul_(step) for level, step in zip(levels[1:], self.feature_steps, strict=True)]
+
+
+class IntegerPerceptron(nn.Module):
+    """The descriptor head's two layers, as 1 x 1 convolutions down a column of points."""
+
+    def __init__(self, layers: nn.Module, step: float, hidden_step: float) -> None:
+        super().__init__()
+        first, second = (_pointwise(layer) for layer in layers.children() if isinstance(layer, nn.Linear))
+        self.step = step
+        self.layers = nn.Sequential(IntegerConv(first, step, hidden_step), IntegerConv(second, hidden_step))
+
+    def forward(self, x: Tensor) -> Tensor:
+        column = F.pad(_whole(x, self.step), (0, 0, 0, 1))  # never empty
+        return self.layers(column[:, None].permute(0, 3, 1, 2))[:, :, 0, :-1].mT
+
+
+def quantise(unet: UNet, head: DescriptorHead) -> tuple[UNet, nn.Module]:
+    """Stand-ins for a folded float32 `unet` and for `head.project`."""
+    steps = _calibrate(unet, head)
+    step = max(steps[level] for level in unet.encoder)
+    return IntegerUNet(unet, steps), IntegerPerceptron(head.project, step, steps[head])
+
+
+def _whole(x: Tensor, step: float, zero: int = 0) -> Tensor:
+    return x.mul_(1 / step).add_(zero + 0.5).clamp_(0, 255).to(torch.uint8)
+
+
+def _pointwise(linear: nn.Linear) -> nn.Conv2d:
+    conv = nn.Conv2d(linear.in_features, linear.out_features, 1, device="meta")
+    conv.weight, conv.bias = nn.Parameter(linear.weight[..., None, None], requires_grad=False), linear.bias
+    return conv
 
 
 def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
@@ -97,8 +125,8 @@ def _test_pattern() -> Tensor:
     return image
 
 
-def _calibrate(unet: UNet) -> dict[nn.Module, float]:
-    """The steps of the stem's output, of each level's chain of shortcuts, and of the inside of each block."""
+def _calibrate(unet: UNet, head: DescriptorHead) -> dict[nn.Module, float]:
+    """The steps after the stem, along each level's chain of shortcuts, and inside each block and the head."""
     ceilings: dict[nn.Module, float] = {}
 
     def watch(source: nn.Module, owner: nn.Module) -> None:
@@ -113,5 +141,7 @@ def _calibrate(unet: UNet) -> dict[nn.Module, float]:
             watch(part, level)
             if isinstance(part, Residual):
                 watch(part.body[0], part)
-    unet.encode(_test_pattern())
+    watch(head.project.get_submodule("0"), head)
+    places = torch.arange(0.0, PATTERN_SIZE, 12)
+    head(unet.features(unet.encode(_test_pattern())), torch.cartesian_prod(places, places)[None])
     return {owner: ceiling / 255 for owner, ceiling in ceilings.items()}

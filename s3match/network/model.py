@@ -37,7 +37,7 @@ class Network(nn.Module):
 
     @property
     def like(self) -> Tensor:
-        """A tensor of the device and type that descriptors and attention are computed in."""
+        """A tensor of the device and type that attention and matching compute in."""
         return self.attend.embed.weight
 
     def freeze(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> "Network":
@@ -50,7 +50,6 @@ class Network(nn.Module):
         if not (int8 and integer.is_supported(device)):
             return self.to(dtype)
         with torch.device(device), torch.autocast(device.type, enabled=False):
-            self.unet = integer.IntegerUNet(self.unet, dtype)
-        self.describe.to(dtype)
+            self.unet, self.describe.project = integer.quantise(self.unet, self.describe)
         self.attend.to(dtype)
         return self

@@ -1,10 +1,8 @@
 """The `reconstruct` and `export` commands. Heavy imports wait until one runs."""
 
 import argparse
-import gc
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +11,7 @@ import s3match
 from s3match.sfm.options import CAMERA_MODELS, CAMERA_MODES, FORMATS, MAPPERS, PAIRINGS, Options
 
 if TYPE_CHECKING:
-    from s3match.sfm.pipeline import Result
+    pass
 
 
 def add_reconstruct(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -49,21 +47,11 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--quiet", dest="progress", action="store_false", help="show no progress bars")
 
 
-def _load(name: str) -> Callable[..., "Result"]:
-    """Imports make no garbage, and looking for it among torch's objects, then and at exit, costs most of a second."""
-    gc.disable()
-    try:
-        return getattr(s3match, name)
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def _run(command: str, given: argparse.Namespace, *own: str) -> None:
     logging.basicConfig(format="s3match: %(message)s")
     options: dict[str, Any] = {name: getattr(given, name) for name in (*own, *(f.name for f in fields(Options)))}
     start = time.perf_counter()
-    result = _load(command)(given.images, given.out, **options)
+    result = getattr(s3match, command)(given.images, given.out, **options)
     print(
         f"{len(result.images)} images and {sum(map(bool, result.pairs.values()))} matched pairs, "
         f"in {time.perf_counter() - start:.1f} s (extracted {result.extracted} images, tried {result.matched} pairs)"

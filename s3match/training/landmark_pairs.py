@@ -137,7 +137,7 @@ def _insert_and_delete(rng: Generator, valid: Tensor, spare: int) -> Tensor:
 
 def random_batch(rng: Generator, objects: list[Views], links: Sequence[Link], recipe: Recipe) -> Batch:
     chosen = [
-        links[rng.integers(len(links))] if links and rng.random() < LINKED else _own_link(rng, objects)
+        links[int(rng.integers(len(links)))] if links and rng.random() < LINKED else _own_link(rng, objects)
         for _ in range(PAIRS)
     ]
     # One number of slots for the whole batch leaves little padding.

@@ -13,7 +13,8 @@ DISTORTIONS = (
     Distortion(zoom=1.5, turn=15, stretch=2.0, shift=0.27),
     Distortion(zoom=1.8, turn=25, stretch=2.4, shift=0.2),
 )
-UNRELATED, TILED, FLAT, MOVING, OCCLUDED = 0.12, 0.2, 0.2, 0.3, 0.4  # shares of the scenes
+UNRELATED, TILED, FLAT, MOVING, OCCLUDED = 0.12, 0.35, 0.15, 0.2, 0.4  # shares of the scenes
+STEEPEST = 0.45  # px of disparity a px, on a wall
 
 
 class Scene(NamedTuple):
@@ -24,15 +25,19 @@ class Scene(NamedTuple):
 
 
 def _tiled(rng: Generator, photo: np.ndarray) -> np.ndarray:
-    """The photo with part of it repeated along a row or over a grid, like windows on a wall."""
-    height, width = photo.shape[:2]
-    rows, columns = int(rng.integers(1, 5)), int(rng.integers(2, 7))
-    tall, wide = (max(1, int(side * rng.uniform(0.4, 0.9)) // n) for side, n in ((height, rows), (width, columns)))
-    top, left = rng.integers([height - rows * tall + 1, width - columns * wide + 1])
-    wall = np.s_[top : top + rows * tall, left : left + columns * wide]
-    photo, likeness = photo.copy(), rng.uniform(0.75, 0.97)
-    tiles = np.tile(photo[wall][:tall, :wide], (rows, columns, 1))
-    photo[wall] = cv2.addWeighted(tiles, likeness, photo[wall], 1 - likeness, 0)
+    """The photo with one tile repeated over a few grids, each of its own width, like windows on several walls."""
+    shape, walls = np.array(photo.shape[:2]), rng.integers(1, 4)
+    photo, likeness = photo.copy(), rng.uniform(0.8, 0.99)
+    tall, wide = np.maximum(1, shape * rng.uniform(0.08, 0.3, 2) / walls**0.5).astype(int)
+    top, left = rng.integers(shape - [tall, wide] + 1)
+    tile = photo[top : top + tall, left : left + wide].copy()
+    for _ in range(walls):
+        squeezed = cv2.resize(tile, (max(1, int(wide * rng.uniform(0.6, 1.4))), tall), interpolation=cv2.INTER_AREA)
+        counts = np.maximum(1, shape * rng.uniform(0.3, 0.9, 2) / [1, walls**0.5] // squeezed.shape[:2]).astype(int)
+        tiles = np.tile(squeezed, (*counts, 1))
+        top, left = rng.integers(shape - tiles.shape[:2] + 1)
+        wall = np.s_[top : top + tiles.shape[0], left : left + tiles.shape[1]]
+        photo[wall] = cv2.addWeighted(tiles, likeness, photo[wall], 1 - likeness, 0)
     return photo
 
 
@@ -41,8 +46,11 @@ def _parallax(rng: Generator, pixels: np.ndarray) -> np.ndarray:
     size = len(pixels)
     centred = pixels / size - 0.5
     disparity = smooth_field(rng, size, int(rng.integers(3, 14))) * 6 * rng.random() ** 2
-    if rng.random() < 0.5:  # a corner between two walls
-        disparity += np.abs(centred @ rng.normal(0, 1, 2) + rng.normal(0, 0.2)) * rng.normal(0, 0.15) * size
+    if rng.random() < 0.6:  # a corner between two walls
+        across = centred[..., 0] + centred[..., 1] * rng.normal(0, 0.3) + rng.normal(0, 0.2)
+        disparity += (np.abs(across) - 0.2) * rng.uniform(-STEEPEST, STEEPEST) * size
+    if rng.random() < 0.4:  # a floor
+        disparity += (centred[..., 1] - rng.uniform(-0.1, 0.3)).clip(0) * rng.normal(0, 0.6) * size
     for _ in range(rng.integers(0, 5)):
         plane = centred @ rng.normal(0, 0.07, 2) + rng.normal(0, 0.04)
         disparity += random_region(rng, size, rng.uniform(0.08, 0.4)) * plane * size

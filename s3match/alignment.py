@@ -18,6 +18,8 @@ PROBE_SIZE = 336  # px, the longer side of a view in the search
 PROBE_KEYPOINTS = 1024
 THUMBNAIL, THUMBNAIL_KEYPOINTS = 0.55, 256  # the size is a share of PROBE_SIZE
 MOST_TURN, MOST_ZOOM, MOST_STRETCH = 12.0, 1.3, 1.3  # degrees and ratios that count as aligned
+STEEPEST = 30.0  # foreshortening, as a ratio
+SLIVER = 0.1  # of a view's area
 IDENTITY = np.eye(2)
 
 Warps = tuple[np.ndarray, np.ndarray]  # (2, 2) each, of the two images' own views
@@ -34,19 +36,23 @@ def hypotheses(depth: int) -> list[list[Warps]]:
     def either_side(warps: list[np.ndarray]) -> list[Warps]:
         return [pair for warp in warps for pair in ((warp, IDENTITY), (IDENTITY, warp))]
 
+    def grazing(directions: Sequence[float]) -> list[Warps]:
+        """A surface that fills one view is a sliver of the other."""
+        far = [_tilt(6, degrees) * zoom for degrees in directions for zoom in (0.5, 0.85)]
+        return [pair for warp in far for pair in ((warp, IDENTITY * 2.1), (IDENTITY * 2.1, warp))]
+
     zooms = [(IDENTITY * 0.65, IDENTITY * 2.1), (IDENTITY * 2.1, IDENTITY * 0.65)]
     turns = [rotation(degrees) for degrees in (90, 270, 180, 45, 135, 225, 315)]
     rounds = [
         [*zooms, *((IDENTITY, turn) for turn in turns)],
-        either_side([_tilt(2.5, degrees) * 1.2 for degrees in (0, 90)]),
+        either_side([_tilt(2.5, degrees) * 1.2 for degrees in (0, 90)]) + grazing([0]),
         # The small view is the one turned, which costs little.
         [pair for turn in turns for pair in ((turn * 0.65, IDENTITY * 2.1), (IDENTITY * 2.1, turn * 0.65))],
     ]
     if depth > 1:
         tilts = [_tilt(2.5, 45), _tilt(2.5, 135), *(_tilt(5, degrees) for degrees in range(0, 180, 30))]
         rounds.append([(1.6 * a, 1.6 * b) for a, b in either_side(tilts)])
-        far = [_tilt(6, degrees) * zoom for degrees in range(0, 180, 30) for zoom in (0.5, 0.85)]
-        rounds.append([pair for warp in far for pair in ((warp, IDENTITY * 2.1), (IDENTITY * 2.1, warp))])
+        rounds.append(grazing(range(30, 180, 30)))
         rounds.append([(2 * _tilt(3, degrees), 2 * _tilt(3, degrees + 90)) for degrees in range(0, 180, 45)])
         tilted = either_side([_tilt(3, 0), _tilt(3, 90)])
         rounds.append([(1.3 * a, 1.3 * turn @ b) for (a, b), turn in product(tilted, turns)])
@@ -94,9 +100,14 @@ def is_aligned(linear: np.ndarray) -> bool:
 
 
 def aligning_warps(a: Features, b: Features, found: Pass) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The warp that lays the larger view on the smaller, and None for the image that stays as it is."""
+    """The warp that lays the larger view on the smaller, and None for the image that stays as it is.
+
+    Where that would leave a sliver, both views are enlarged.
+    """
     a_to_b = np.linalg.inv(own_linear(b, found.view_b)) @ typical_map(found) @ own_linear(a, found.view_a)
     area = np.linalg.det(a_to_b)
-    if not 1 / 100 < area < 100 or np.linalg.cond(a_to_b) > 12:
+    if not 1 / 100 < area < 100 or np.linalg.cond(a_to_b) > STEEPEST:
         return None, None
-    return (a_to_b, None) if area < 1 else (None, np.linalg.inv(a_to_b))
+    gain = float(np.clip((SLIVER * max(area, 1 / area)) ** 0.5, 1, 2))
+    other = IDENTITY * gain if gain > 1 else None
+    return (gain * a_to_b, other) if area < 1 else (other, gain * np.linalg.inv(a_to_b))

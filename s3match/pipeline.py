@@ -21,8 +21,8 @@ from s3match.settings import Settings
 # Thresholds on a pass's strength, the expected number of right seeds.
 HINT = 6.0  # enough to align the views and look again
 BELIEVED = 14.0  # enough to grow from; growth would invent matches from less
-FAIR = 35.0  # enough not to search past the first round
-SURE = 70.0  # enough not to search
+FAIR = 0.035  # of the keypoints: enough not to search past the first round
+SURE = 0.07  # of the keypoints: enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
 CERTAIN = 0.2  # of the keypoints: enough not to check for a turn
 EVIDENCE = 12.0  # the sum of final scores below which a result is dropped
@@ -93,7 +93,9 @@ class Pipeline:
 
         for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
             doubtful = depth == 0 and best.strength < CERTAIN * self.settings.graph_keypoints
-            enough = best.strength >= (FAIR if depth else SURE)
+            enough = best.strength >= (FAIR if depth else SURE) * max(
+                self.settings.graph_keypoints, alignment.PROBE_KEYPOINTS
+            )
             if enough and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break
             pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]

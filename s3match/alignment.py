@@ -65,13 +65,10 @@ def probe(network: Network, features: Features, warp: np.ndarray, count: int = P
     return redescribe(network, features, warp * scale, (1.0,), count)
 
 
-def promises(network: Network, pairs: Sequence[tuple[View, View]]) -> list[float]:
-    return promise(find_candidates(*attend(network, pairs, False))).tolist()
-
-
-def rank(network: Network, pairs: Sequence[tuple[View, View]]) -> list[int]:
-    """Pairs of views, the most promising first."""
-    return np.argsort(np.negative(promises(network, pairs)), kind="stable").tolist()
+def rank(network: Network, pairs: Sequence[tuple[View, View]], least: float = 0.0) -> list[int]:
+    """The pairs of views with at least this promise, the most promising first."""
+    promises, order = promise(find_candidates(*attend(network, pairs, False))).sort(descending=True, stable=True)
+    return order[promises >= least].tolist()
 
 
 def looks_turned(network: Network, a: Features, b: Features) -> bool:

@@ -23,6 +23,7 @@ DETAIL_SIZE = 3200  # px, the most that refinement sees
 SMALL, MOST_ENLARGEMENT = 0.83, 3.0  # images under this share of max_size are enlarged towards it
 MOST_WASTE = 8.0  # px of canvas for each px of a warped view; a turned strip is shrunk to keep within it
 MIN_SEPARATION = 2  # px between keypoints of different scales
+CROWDED = 4  # px, the side of a cell that holds one usable keypoint in a warped view
 MIN_CONTRAST = 2  # grey levels around a keypoint
 
 
@@ -130,14 +131,29 @@ def extract(network: Network, fingerprint: str, image: Grey, settings: Settings)
     return Features(view, grey, detail, reduction, image.mask, size, fingerprint)
 
 
+def _is_crowded(points: Tensor, size: torch.Size) -> Tensor:
+    """Whether each of `points` (N, 2) shares its cell with an earlier one."""
+    rows, columns = (side // CROWDED + 1 for side in size)
+    x, y = (points / CROWDED).long().unbind(1)
+    cell, order = (y * columns + x).clamp(0, rows * columns - 1), torch.arange(len(points), device=points.device)
+    return order.new_full((rows * columns,), len(points)).scatter_reduce(0, cell, order, "amin")[cell] != order
+
+
 def redescribe(
     network: Network, features: Features, linear: np.ndarray, scales: Sequence[float], count: int | None = None
 ) -> View:
-    """The best `count` keypoints of `features`, described again after warping its view by `linear` (2, 2)."""
+    """The keypoints of `features`, or the best `count`, described again after warping its view by `linear` (2, 2).
+
+    Of keypoints that the warp brings together only the best is usable, as the network cannot tell them apart.
+    """
     device, view = network.like.device, features.view
     height, width = features.grey.shape
     waste = math.prod(fit_canvas(linear, width, height)[1]) / (abs(np.linalg.det(linear)) * width * height)
     image, affine = warp(features.grey.to(device).float() / 255, linear * min(1.0, MOST_WASTE / waste) ** 0.5)
-    points, logits = transform(affine, view.points[:count].to(device)), view.logits[:count].to(device)
+    points = transform(affine, view.points.to(device))
+    logits = view.logits.to(device).masked_fill(_is_crowded(points, image.shape), SUPPRESSED)
+    if count is not None:
+        logits, best = logits.topk(min(count, len(logits)))
+        points = points[best]
     pyramids = [_encode(network, image, scale) for scale in scales]
     return _describe(network, pyramids, points, logits, affine @ view.to_view, max(image.shape))

@@ -25,8 +25,8 @@ FAIR = 0.035  # of the keypoints: enough not to search past the first round
 SURE = 0.07  # of the keypoints: enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
 CERTAIN = 0.2  # of the keypoints: enough not to check for a turn
-EVIDENCE = 12.0  # the sum of final scores below which a result is dropped
-PROMISING = 5.5  # the promise from which a second surface goes to the solver
+EVIDENCE = 0.62  # times the root of the keypoints: the sum of final scores below which a result is dropped
+PROMISE, SURFACE_PROMISE = 2.5, 5.5  # from which a hypothesis of the search, or a second surface, goes to the solver
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 
 
@@ -48,7 +48,8 @@ class Pipeline:
             best = self._search(a, b, self._realign(a, b, best, solver), solver)
             if self.settings.search and best.strength >= BELIEVED:
                 best = self._explore(a, b, best, solver)
-        if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= EVIDENCE:
+        evidence = max(BELIEVED, EVIDENCE * min(len(a), len(b), self.settings.graph_keypoints) ** 0.5)
+        if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= evidence:
             return found
         return Found.nothing(best.solver)
 
@@ -67,12 +68,9 @@ class Pipeline:
     def _explore(self, a: Features, b: Features, best: Pass, solver: str) -> Pass:
         """`best`, with the seeds of a second surface if there is one."""
         rest = surfaces.remainder(self.network, a, b, best, self.settings.scales[-1])
-        if rest is None:
+        if rest is None or not (turns := alignment.rank(self.network, rest.pairs, SURFACE_PROMISE)):
             return best
-        promises = alignment.promises(self.network, rest.pairs)
-        if max(promises) < PROMISING:
-            return best
-        found = self._run([rest.pairs[np.argmax(promises)]], surfaces.KEYPOINTS, solver)[0]
+        found = self._run([rest.pairs[turns[0]]], surfaces.KEYPOINTS, solver)[0]
         index_a, index_b = (
             pool[index.clamp_max(len(pool) - 1)] for pool, index in zip(rest[1:], found.seeds[:2], strict=True)
         )
@@ -91,18 +89,18 @@ class Pipeline:
         def probe(features: Features, warp: tuple[float, ...]) -> View:
             return alignment.probe(self.network, features, np.reshape(warp, (2, 2)))
 
+        count = self.settings.graph_keypoints
         for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
-            doubtful = depth == 0 and best.strength < CERTAIN * self.settings.graph_keypoints
-            enough = best.strength >= (FAIR if depth else SURE) * max(
-                self.settings.graph_keypoints, alignment.PROBE_KEYPOINTS
-            )
+            doubtful = depth == 0 and best.strength < CERTAIN * count
+            enough = best.strength >= (FAIR if depth else SURE) * max(count, alignment.PROBE_KEYPOINTS)
             if enough and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break
             pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
-            shortlist = [
-                pairs[index] for index in alignment.rank(self.network, pairs)[: SHORTLIST * self.settings.search]
-            ]
-            hint = max(self._run(shortlist, alignment.PROBE_KEYPOINTS, solver), key=_strength)
+            shortlist = alignment.rank(self.network, pairs, PROMISE)[: SHORTLIST * self.settings.search]
+            if not shortlist:
+                continue
+            hints = self._run([pairs[index] for index in shortlist], alignment.PROBE_KEYPOINTS, solver)
+            hint = max(hints, key=_strength)
             if hint.strength >= max(HINT, best.strength / 4):
                 found = self._aligned(a, b, hint, solver)
                 best = max(best, self._realign(a, b, found, solver), key=_strength)

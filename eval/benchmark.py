@@ -15,12 +15,13 @@ WORST_PAIRS = 6
 def add_set_options(parser: argparse.ArgumentParser, default_sets: Sequence[str]) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="the folder with planar/, tourism/, wide/, ...")
     parser.add_argument("--sets", nargs="+", choices=["suite", "all", *SETS], default=default_sets, help="sets to run")
+    parser.add_argument("--every", type=commands.positive, default=1, metavar="N", help="use each Nth pair only")
     commands.add_accuracy_options(parser)
 
 
 def evaluate(options: argparse.Namespace, methods: Sequence[str], pictures: Path | None = None) -> Results:
     """Every method on the chosen sets, with its worst pairs drawn into `pictures`."""
-    sets = {name: SETS[name].read(options.data) for name in expand(options.sets)}
+    sets = {name: SETS[name].read(options.data)[:: options.every] for name in expand(options.sets)}
     results: Results = {method: {} for method in methods}
     with Runner(options.jobs) as runner:
         for method in results:

@@ -56,10 +56,13 @@ def test_a_pair_of_views_follows_the_homography_of_each_layer(photos, matcher, m
 
 
 def test_a_scene_follows_its_correspondence_map(photos, matcher):
-    scene = scenes.random_scene(np.random.default_rng(1), photos["a"], [photos["coffee"], photos["astronaut"]], 512)
-    matches = matcher.match(scene.a, scene.b)
-    x, y = matches.points_b.round().astype(int).T
-    assert len(matches) > 50 and np.nanmedian(np.linalg.norm(scene.b_to_a[y, x] - matches.points_a, axis=1)) < 1
+    rng, errors = np.random.default_rng(1), []
+    for _ in range(4):  # some scenes have no overlap
+        scene = scenes.random_scene(rng, photos["a"], [photos["coffee"], photos["astronaut"]], 512)
+        matches = matcher.match(scene.a, scene.b)
+        x, y = matches.points_b.round().astype(int).T
+        errors += list(np.linalg.norm(scene.b_to_a[y, x] - matches.points_a, axis=1))
+    assert len(errors) > 200 and np.nanmedian(errors) < 1
 
 
 @pytest.fixture

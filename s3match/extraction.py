@@ -98,7 +98,7 @@ def _find_keypoints(
         found.append((points[new], logits[new]))
         taken[(centre[new, None] + around[:, 1] * width + around[:, 0]).clamp(0, len(taken) - 1)] = True
     if not found:
-        return torch.zeros(0, 2, device=grey.device), torch.zeros(0, device=grey.device)
+        return grey.new_zeros(0, 2).float(), grey.new_zeros(0).float()
     points, logits = (torch.cat(parts) for parts in zip(*found, strict=True))
     logits, best = logits.topk(min(count, len(logits)))
     return points[best], logits

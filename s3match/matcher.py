@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -52,9 +52,15 @@ class Matcher:
     ) -> None:
         self.settings = resolve_settings(preset, **overrides)
         self.device = resolve_device(device)
+        self._arguments = preset, self.device, weights and Path(weights).absolute(), overrides
         network, scgm, self.fingerprint = load_weights(weights)
         network = network.freeze(self.device, fast_dtype(self.device), self.settings.int8)
         self._pipeline = Pipeline(network, scgm and scgm.to(self.device).eval(), self.settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for another process loads the weights again, as packed integer kernels cannot be pickled."""
+        *arguments, overrides = self._arguments
+        return partial(type(self), **overrides), tuple(arguments)
 
     def extract(self, image: ImageLike, mask: ImageLike | None = None) -> Features:
         """Everything that matching needs of one image. `mask` has the upright image's size, and nonzero keeps."""

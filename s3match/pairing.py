@@ -87,7 +87,9 @@ def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:
 def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates, solver: str) -> Seeds:
     if solver == "nearest":
         index_a, index_b, scores = choose(candidates.graph, candidates.probability, THRESHOLDS[solver])
-        return Seeds(index_a, index_b, scores, torch.eye(2, device=scores.device).expand(*scores.shape, 2, 2))
+        return Seeds(
+            index_a, index_b, scores, torch.eye(2, dtype=scores.dtype, device=scores.device).expand(*scores.shape, 2, 2)
+        )
     scores = scgm(a, b, candidates) if scgm and solver == "scgm" else spectral_scores(candidates)
     return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]), rate=solver == "spectral")
 

@@ -17,7 +17,7 @@ def _patches(image: Tensor, centres: Tensor, frames: Tensor, offsets: Tensor) ->
     """Bilinear samples (M, K) of `image` (H, W) at centres (M, 2) + frames (M, 2, 2) @ offsets (K, 2)."""
     to_grid = centres.new_tensor([2 / image.shape[1], 2 / image.shape[0]])
     # One product with a block matrix gives interleaved (x, y) directly. Centres stay out of it, for precision.
-    spread = torch.einsum("kj,il->ijkl", offsets, torch.eye(2, device=image.device)).reshape(4, -1)
+    spread = torch.einsum("kj,il->ijkl", offsets, torch.eye(2, dtype=image.dtype, device=image.device)).reshape(4, -1)
     grid = ((frames * to_grid[:, None]).flatten(1) @ spread).view(len(centres), 1, len(offsets), 2)
     torch.view_as_complex(grid).add_(torch.view_as_complex((centres + 0.5) * to_grid - 1)[:, None, None])
     # grid_sample divides only its batch among threads, hence one batch entry for each patch.
@@ -42,7 +42,7 @@ def align_patches(
     """
     offsets = window_offsets(RADIUS, points_a.device).float()
     window = torch.exp(-offsets.square().sum(1) / (2 * (0.7 * RADIUS) ** 2))
-    window, identity = window / window.sum(), torch.eye(2, device=points_a.device)
+    window, identity = window / window.sum(), torch.eye(2, dtype=points_a.dtype, device=points_a.device)
     padded = _patches(image_a, points_a, identity.expand_as(linear), window_offsets(RADIUS + 1, window.device).float())
     padded = padded.view(-1, 2 * RADIUS + 3, 2 * RADIUS + 3)
     template, gain = _normalise(padded[:, 1:-1, 1:-1].flatten(1), window)

@@ -13,7 +13,21 @@ import pytest
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from eval import ablation, benchmark, datasets, hard, hpatches, megadepth, methods, scaling, scenes, speed, workloads
+from eval import (
+    ablation,
+    attention,
+    benchmark,
+    datasets,
+    hard,
+    hpatches,
+    megadepth,
+    methods,
+    scaling,
+    scenes,
+    speed,
+    stages,
+    workloads,
+)
 from eval.peers import Peer
 from eval.truth import pose_error
 from eval.views import read_rgb, write_rgb
@@ -235,6 +249,18 @@ def test_ablation_runs_every_row_on_the_product(data, tmp_path, capsys):
     _, rows = run(ablation.main, capsys, tmp_path, "--sets", "planar", "--seeds", 1, "--device", "cpu")
     assert [row["Method"] for row in rows] == ["balanced", *ablation.REMOVALS]
     assert float(rows[0]["planar"]) > 80
+
+
+def test_stages_count_the_unet_as_most_of_the_arithmetic(data, capsys):
+    _, rows = run(stages.main, capsys, data, "--pairs", 1, "--preset", "fast")
+    products = {row["Stage"]: int(row["Multiply-adds, millions"]) for row in rows}
+    assert products["All"] > products["U-Net"] > products["All"] / 2 and products["SCGM"] > 0
+
+
+def test_the_attention_picture_is_drawn(assets, tmp_path):
+    attention.main([str(assets / "a.jpg"), str(assets / "b.jpg"), str(tmp_path / "p.png"), "--keep", "0.7"])
+    red, _, blue = read_rgb(tmp_path / "p.png").astype(int).T
+    assert min((red > blue + 80).mean(), (blue > red + 80).mean()) > 0.02
 
 
 def test_scaling_workload_recovers_its_warp(tmp_path):

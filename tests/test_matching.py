@@ -1,5 +1,7 @@
 """The matcher against known warps and true disparity."""
 
+import pickle
+
 import cv2
 import numpy as np
 import pytest
@@ -141,6 +143,17 @@ def test_no_tensor_is_made_without_a_device(matcher, photos):
     assert np.array_equal(matches.indices, expected.indices)
 
 
+@pytest.mark.parametrize("solver", ["auto", "spectral", "nearest"])
+def test_a_program_that_defaults_to_float64_gets_the_same_matches(matcher, photos, solver):
+    pair = photos["a"], np.rot90(photos["b"]) if solver == "auto" else photos["b"]
+    torch.set_default_dtype(torch.float64)
+    try:
+        matches = s3match.Matcher(device="cpu").match(*pair, solver=solver)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert matches.scores.dtype == np.float32 and shared_share(matches, matcher.match(*pair, solver=solver)) > 0.95
+
+
 def test_a_program_that_lowers_matmul_precision_still_gets_precise_matches(matcher, photos, assets):
     torch.set_float32_matmul_precision("medium")
     try:
@@ -172,6 +185,12 @@ def test_a_floor_that_turns_is_found_beside_the_wall(matcher, photos):
     matches = matcher.match(a, b)
     on_floor = np.linalg.norm(mapped(turn, matches.points_a - [240, 200]) + [240, 200] - matches.points_b, axis=1) < 2
     assert on_floor.sum() > 50 and (np.linalg.norm(matches.points_a - matches.points_b, axis=1) < 1).sum() > 50
+
+
+def test_a_matcher_can_be_sent_to_another_process(photos):
+    matcher = s3match.Matcher("fast", "cpu", max_keypoints=500)
+    copy = pickle.loads(pickle.dumps(matcher))
+    assert np.array_equal(copy.extract(photos["a"]).descriptors, matcher.extract(photos["a"]).descriptors)
 
 
 def test_integer_features_agree_with_float_ones(matcher, photos):

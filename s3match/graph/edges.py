@@ -64,8 +64,8 @@ def dominant_similarity(edges: Edges, weights: Tensor) -> Tensor:
     votes = 2 * votes + votes.roll(1, 2) + votes.roll(-1, 2)
     votes = 2 * votes + F.pad(votes[:, 1:], (0, 0, 0, 1)) + F.pad(votes[:, :-1], (0, 0, 1, 0))
     peak = votes.flatten(1).argmax(1)
-    turn = (peak % ANGLE_BINS) * (math.tau / ANGLE_BINS)
-    size = ((peak // ANGLE_BINS / (ZOOM_BINS // 2) - 1) * ZOOM_RANGE).exp()
+    turn = (peak % ANGLE_BINS).to(votes.dtype) * (math.tau / ANGLE_BINS)
+    size = (((peak // ANGLE_BINS).to(votes.dtype) / (ZOOM_BINS // 2) - 1) * ZOOM_RANGE).exp()
     cosine, sine = size * turn.cos(), size * turn.sin()
     return torch.stack([cosine, -sine, sine, cosine], -1).view(-1, 1, 2, 2)
 
@@ -94,7 +94,10 @@ def inverse(matrix: Tensor) -> Tensor:
 def fit_local_affine(edges: Edges, weights: Tensor, start: Tensor, rounds: int) -> LocalAffine:
     """Each match's affine map, fitted robustly to its neighbours alone, from `start` (P, C or 1, 2, 2)."""
     vectors = edges.vectors
-    ones, prior = vectors.new_ones(vectors.shape[-1]), PRIOR_WEIGHT * torch.eye(2, device=vectors.device)
+    ones, prior = (
+        vectors.new_ones(vectors.shape[-1]),
+        PRIOR_WEIGHT * torch.eye(2, dtype=vectors.dtype, device=vectors.device),
+    )
     agreement = affinity(edges, disagreement(edges, start), LOOSE)
     for _ in range(rounds):
         weight = weights * agreement

@@ -16,7 +16,7 @@ def epipolar_distance(positions: Tensor, weights: Tensor, rounds: int = 3) -> Te
     solution, robust = rows.new_ones(len(rows), 9, 1), weights
     for _ in range(rounds):
         moments = (rows * (robust / (robust.sum(1, keepdim=True) + 1e-9))[..., None]).mT @ rows
-        inverse = torch.linalg.inv_ex(moments + 1e-6 * torch.eye(9, device=rows.device)).inverse
+        inverse = torch.linalg.inv_ex(moments + 1e-6 * torch.eye(9, dtype=rows.dtype, device=rows.device)).inverse
         for _ in range(3):  # inverse iteration, for the smallest eigenvector
             solution = F.normalize(inverse @ solution, dim=1)
         matrix = solution.view(-1, 3, 3)

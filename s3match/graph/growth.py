@@ -59,5 +59,5 @@ def grow(a: Nodes, b: Nodes, seeds: Seeds, side_b: int) -> Seeds:
     index_a = torch.arange(n_a, device=merit.device).expand(pairs, -1)
     index_b, source, confidence, is_seed = (x.gather(2, best)[..., 0] for x in (partner, source, confidence, is_seed))
     kept = one_to_one(index_a, index_b, merit[..., 0], n_a, n_b)
-    confidence = confidence * torch.where(is_seed, 1.0, GROWN) * kept
+    confidence = torch.where(is_seed, confidence, GROWN * confidence) * kept
     return Seeds(index_a, index_b, confidence, gather(seeds.linear, source))

@@ -105,7 +105,7 @@ class Scgm(nn.Module):
 
 def _join_to_anchors(graph: AssociationGraph, positions: Tensor, belief: Tensor, share: float) -> AssociationGraph:
     # Likely candidates are drawn evenly, so that a small object is not crowded out by a surer background.
-    lottery = (torch.arange(belief.shape[1], device=belief.device) * GOLDEN_RATIO).frac()
+    lottery = (torch.arange(belief.shape[1], dtype=belief.dtype, device=belief.device) * GOLDEN_RATIO).frac()
     priority = belief.clamp_max(LIKELY) * (1 + lottery / 4)
     best, anchors = priority.topk(max(NEIGHBOURS, int(share * belief.shape[1])), sorted=False)
     # Where few candidates are credible, only those are anchors, however far away they are.

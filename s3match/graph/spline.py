@@ -39,7 +39,7 @@ class SplineConvolution(nn.Module):
         messages = gather(table, rows[0]) * weights[0, ..., None]
         for corner in range(1, 4):
             messages = messages.addcmul(gather(table, rows[corner]), weights[corner, ..., None])
-        absent = torch.where(edge_valid, 0.0, torch.finfo(messages.dtype).min)[..., None]
+        absent = (~edge_valid[..., None]).to(messages.dtype) * torch.finfo(messages.dtype).min
         return self.root(x) + (messages + absent).amax(2) * edge_valid.any(2, keepdim=True)
 
 

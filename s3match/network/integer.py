@@ -115,7 +115,7 @@ def _convolutions(module: nn.Module) -> list[nn.Conv2d]:
 
 def _test_pattern() -> Tensor:
     """Sharp blobs and stripes of all sizes, with flat ground between them, (1, 1, S, S) in 0-1."""
-    rng, image = np.random.default_rng(0), torch.zeros(1, 1, PATTERN_SIZE, PATTERN_SIZE, device="cpu")
+    rng, image = np.random.default_rng(0), torch.zeros(1, 1, PATTERN_SIZE, PATTERN_SIZE).float()
     for _ in range(24):
         shapes, region = (
             F.interpolate(torch.from_numpy(rng.standard_normal((1, 1, *cells))), PATTERN_SIZE, mode="bilinear")
@@ -142,6 +142,6 @@ def _calibrate(unet: UNet, head: DescriptorHead) -> dict[nn.Module, float]:
             if isinstance(part, Residual):
                 watch(part.body[0], part)
     watch(head.project.get_submodule("0"), head)
-    places = torch.arange(0.0, PATTERN_SIZE, 12)
+    places = torch.arange(0, PATTERN_SIZE, 12).float()
     head(unet.features(unet.encode(_test_pattern())), torch.cartesian_prod(places, places)[None])
     return {owner: ceiling / 255 for owner, ceiling in ceilings.items()}

@@ -75,7 +75,8 @@ def read_intrinsics(path: Path, names: Sequence[str]) -> dict[str, tuple[float, 
         pattern = _plain(start)
         meant = [known[pattern]] if pattern in known else [known[n] for n in known if fnmatchcase(n, pattern)]
         if not meant:
-            raise ValueError(f"{where}: {pattern[:200]!r} names no image; a line is a name and then {_INTRINSICS}")
+            fault = "names no image, or holds a value that is not a number"
+            raise ValueError(f"{where}: {pattern[:200]!r} {fault}; a line is a name and then {_INTRINSICS}")
         found |= dict.fromkeys(meant, _intrinsics([rest], where))
     return found
 

@@ -41,7 +41,7 @@ def load_weights(path: FilePath | None = None) -> Weights:
             network = Network(Architecture(**sizes))
             scgm = Scgm(network.architecture.descriptor) if any(name.startswith("scgm.") for name in arrays) else None
         parts = torch.nn.ModuleDict({"network": network} | ({"scgm": scgm} if scgm else {}))
-        parts.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+        parts.float().load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
     except (KeyError, TypeError, RuntimeError, AttributeError, ValueError, IndexError) as error:
         raise ValueError(f"the weights in {path} do not fit s3match's network") from error
     if not all(np.isfinite(array).all() for array in arrays.values()):

@@ -1,5 +1,6 @@
 """From a believed pass to final matches: growth, then refinement on the finest pixels that both images have."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,9 @@ LONGEST_MOVE = 4.0  # px of the image that refinement sees
 ONE_STEP = 1.5  # the ratio of the finest pixels to the network's, under which refinement starts on them
 STRAY = 2.5  # px from the common epipolar geometry, or five times the median if that is more
 INDEPENDENT = 0.8  # the score from which a stray match is kept, as on a moving object
+# The slope and offset of a score's logit. A fit to held-out scenes gives an offset of 2, but its epipolar test passes
+# some wrong matches.
+CALIBRATION = (0.83, 1.3)
 
 
 class Placed(NamedTuple):
@@ -88,6 +92,12 @@ def _refine(a: Features, b: Features, found: Placed, scores: Tensor, zoom: float
     distance = epipolar_distance(positions[None], (scores * good)[None].square(), rounds=6)[0]
     stray = (distance > (5 * distance.median()).clamp_min(STRAY)) & (scores < INDEPENDENT)
     return points_b, good & ~stray
+
+
+def calibrated(found: Found) -> Found:
+    """With scores that count having passed refinement, which the solver's probabilities do not."""
+    odds = (found.scores / (1 - found.scores).clip(1e-4)) ** CALIBRATION[0] * math.exp(CALIBRATION[1])
+    return found._replace(scores=odds / (1 + odds))
 
 
 def finish(a: Features, b: Features, found: Pass, settings: Settings) -> Found:

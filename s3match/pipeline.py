@@ -10,7 +10,7 @@ import torch
 from s3match import alignment, surfaces
 from s3match.extraction import redescribe
 from s3match.features import Features, View
-from s3match.finishing import finish
+from s3match.finishing import calibrated, finish
 from s3match.graph.scgm import Scgm
 from s3match.graph.seeds import Seeds
 from s3match.matches import Found
@@ -50,7 +50,7 @@ class Pipeline:
                 best = self._explore(a, b, best, solver)
         evidence = max(BELIEVED, EVIDENCE * min(len(a), len(b), self.settings.graph_keypoints) ** 0.5)
         if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= evidence:
-            return found
+            return calibrated(found)
         return Found.nothing(best.solver)
 
     def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str) -> list[Pass]:

@@ -41,13 +41,16 @@ def hypotheses(depth: int) -> list[list[Warps]]:
         far = [_tilt(6, degrees) * zoom for degrees in directions for zoom in (0.5, 0.85)]
         return [pair for warp in far for pair in ((warp, IDENTITY * 2.1), (IDENTITY * 2.1, warp))]
 
-    zooms = [(IDENTITY * 0.65, IDENTITY * 2.1), (IDENTITY * 2.1, IDENTITY * 0.65)]
-    turns = [rotation(degrees) for degrees in (90, 270, 180, 45, 135, 225, 315)]
+    def zoomed(turns: list[np.ndarray]) -> list[Warps]:
+        """The small view is the one turned, which costs little."""
+        return [pair for turn in turns for pair in ((turn * 0.65, IDENTITY * 2.1), (IDENTITY * 2.1, turn * 0.65))]
+
+    quarters, diagonals = (list(map(rotation, degrees)) for degrees in ((90, 270, 180), (45, 135, 225, 315)))
     rounds = [
-        [*zooms, *((IDENTITY, turn) for turn in turns)],
+        zoomed([IDENTITY]) + [(IDENTITY, turn) for turn in quarters],
+        zoomed(quarters),
         either_side([_tilt(2.5, degrees) * 1.2 for degrees in (0, 90)]) + grazing([0]),
-        # The small view is the one turned, which costs little.
-        [pair for turn in turns for pair in ((turn * 0.65, IDENTITY * 2.1), (IDENTITY * 2.1, turn * 0.65))],
+        [(IDENTITY, turn) for turn in diagonals] + zoomed(diagonals),
     ]
     if depth > 1:
         tilts = [_tilt(2.5, 45), _tilt(2.5, 135), *(_tilt(5, degrees) for degrees in range(0, 180, 30))]
@@ -55,7 +58,7 @@ def hypotheses(depth: int) -> list[list[Warps]]:
         rounds.append(grazing(range(30, 180, 30)))
         rounds.append([(2 * _tilt(3, degrees), 2 * _tilt(3, degrees + 90)) for degrees in range(0, 180, 45)])
         tilted = either_side([_tilt(3, 0), _tilt(3, 90)])
-        rounds.append([(1.3 * a, 1.3 * turn @ b) for (a, b), turn in product(tilted, turns)])
+        rounds.append([(1.3 * a, 1.3 * turn @ b) for (a, b), turn in product(tilted, quarters + diagonals)])
     return rounds if depth else []
 
 

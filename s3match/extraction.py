@@ -120,7 +120,7 @@ def extract(network: Network, fingerprint: str, image: Grey, settings: Settings)
     if image.mask is not None:
         shrunk = cv2.resize(image.mask.view(np.uint8), pixels.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         allowed = torch.from_numpy(shrunk).to(device)
-    unit = grey.float() / 255
+    unit = grey.float().div_(255)
     pyramids = [_encode(network, unit, scale) for scale in settings.scales]
     points, logits = _find_keypoints(network, pyramids, grey, allowed, settings.max_keypoints)
     if image.mask is not None:
@@ -149,7 +149,7 @@ def redescribe(
     device, view = network.like.device, features.view
     height, width = features.grey.shape
     waste = math.prod(fit_canvas(linear, width, height)[1]) / (abs(np.linalg.det(linear)) * width * height)
-    image, affine = warp(features.grey.to(device).float() / 255, linear * min(1.0, MOST_WASTE / waste) ** 0.5)
+    image, affine = warp(features.grey.to(device).float().div_(255), linear * min(1.0, MOST_WASTE / waste) ** 0.5)
     points = transform(affine, view.points.to(device))
     logits = view.logits.to(device).masked_fill(_is_crowded(points, image.shape), SUPPRESSED)
     if count is not None:

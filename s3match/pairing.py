@@ -1,6 +1,7 @@
 """One pass over a batch of pairs of views: attention, candidates, a solver, and seeds."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -43,6 +44,8 @@ def whole_slots(count: int) -> int:
 
 def _stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
     slots = whole_slots(max(map(len, tensors)))
+    if len(tensors) == 1 and len(tensors[0]) == slots:
+        return tensors[0][None]
     return torch.stack([F.pad(x, (0, 0) * (x.ndim - 1) + (0, slots - len(x)), value=fill) for x in tensors])
 
 
@@ -71,11 +74,11 @@ def _nodes(views: Sequence[View], attended: Sequence[Tensor | None], like: Tenso
         scores.append(view.logits.to(like.device) + offset[0].clamp_min(-MOST_SUPPRESSION))
         contexts.append(context[0])
     logits = _stack(scores, SUPPRESSED)
-    descriptors = _stack([view.descriptors.to(like) for view in views])
-    mean = F.normalize(sum(descriptors.unbind(2), like.new_zeros(())).float(), dim=-1).to(like)
+    descriptors = _stack([view.descriptors.to(like, copy=True) for view in views])
+    mean = F.normalize(reduce(torch.add, descriptors.unbind(2)).float(), dim=-1).to(like)
     context = (_stack(contexts) * CONTEXT_SHARPNESS**0.5).to(like)
     gain = SHARPNESS**0.5
-    return Nodes(_stack(points), logits > SUPPRESSED, logits, gain * descriptors, gain * mean, context)
+    return Nodes(_stack(points), logits > SUPPRESSED, logits, descriptors.mul_(gain), mean.mul_(gain), context)
 
 
 def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:

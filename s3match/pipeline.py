@@ -25,6 +25,7 @@ FAIR = 0.035  # of the keypoints: enough not to search past the first round
 SURE = 0.07  # of the keypoints: enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
 CERTAIN = 0.2  # of the keypoints: enough not to check for a turn
+RICH = 0.28  # of the keypoints: enough not to look for a second surface
 EVIDENCE = 0.62  # times the root of the keypoints: the sum of final scores below which a result is dropped
 PROMISE, SURFACE_PROMISE = 2.5, 5.5  # from which a hypothesis of the search, or a second surface, goes to the solver
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
@@ -46,7 +47,7 @@ class Pipeline:
             return finish(a, b, best, self.settings)
         if self.settings.align and min(len(a), len(b)) >= BELIEVED:
             best = self._search(a, b, self._realign(a, b, best, solver), solver)
-            if self.settings.search and best.strength >= BELIEVED:
+            if self.settings.search and BELIEVED <= best.strength < RICH * self.settings.graph_keypoints:
                 best = self._explore(a, b, best, solver)
         evidence = max(BELIEVED, EVIDENCE * min(len(a), len(b), self.settings.graph_keypoints) ** 0.5)
         if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= evidence:

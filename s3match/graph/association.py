@@ -23,5 +23,5 @@ def gather(values: Tensor, index: Tensor) -> Tensor:
     """Rows of `values` (P, N, ...) at `index` (P, *shape), as (P, *shape, ...)."""
     pairs, rows = values.shape[:2]
     # One flat index_select is several times faster than advanced indexing, forwards and backwards.
-    flat = index.flatten(1) + rows * torch.arange(pairs, device=index.device)[:, None]
+    flat = index if pairs == 1 else index.flatten(1) + rows * torch.arange(pairs, device=index.device)[:, None]
     return values.flatten(0, 1).index_select(0, flat.flatten()).view(*index.shape, *values.shape[2:])

@@ -26,8 +26,7 @@ class CrossLayer(nn.Module):
         other = torch.cat([other, self.nowhere.to(other.dtype).expand(len(x), 1, -1)], 1)
         query, own_value = own.unflatten(-1, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
         key, value = other.unflatten(-1, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        # At these sizes the plain product is faster on a CPU than scaled_dot_product_attention.
-        message = ((query * query.shape[-1] ** -0.5) @ key.mT).softmax(-1) @ value
+        message = F.scaled_dot_product_attention(query, key, value)
         joined = torch.cat([own_value, message, own_value * message], 1).transpose(1, 2).reshape(*x.shape[:3], -1)
         return x + self.spread(self.merge(joined).relu().permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 

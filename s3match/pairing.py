@@ -1,9 +1,10 @@
-"""One pass over a batch of pairs of views: attention, candidates, a solver, and seeds."""
+"""One pass over a batch of pairs of views: attention, candidates, a solver, and seeds; and what two passes share."""
 
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,10 +20,12 @@ from s3match.network.keypoints import SUPPRESSED
 from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
 
 MOST_SUPPRESSION = 1.5  # of a score logit; a strong keypoint outlives a mistake of attention
+USUAL_CONTEXT = 3.0  # what context descriptors add to the logit of a typical match
 SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
 THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
-WEAK = 14.0  # the strength below which SCGM's result is compared with the spectral solver's
+BELIEVED = 14.0  # the strength that is enough to grow from; under it, the spectral solver is asked too
 CONVINCING = 50.0  # the strength that the spectral solver then needs, as it is more easily fooled
+CONFLICT, APART = 0.04, 16.0  # of the keypoints that two passes both match, the share with partners this many px apart
 Batch = TypeVar("Batch", Nodes, Seeds)
 
 
@@ -102,11 +105,24 @@ def _row(batch: Batch, index: int) -> Batch:
 
 
 def run_pass(
-    network: Network, scgm: Scgm | None, pairs: Sequence[tuple[View, View]], count: int, attention: bool, solver: str
+    network: Network,
+    scgm: Scgm | None,
+    pairs: Sequence[tuple[View, View]],
+    count: int,
+    attention: bool,
+    solver: str,
+    context: bool = True,
 ) -> list[Pass]:
-    """Match `count` keypoints of each view. The solver "auto" is SCGM, unless the spectral solver does better."""
+    """Match `count` keypoints of each view. The solver "auto" is SCGM, unless the spectral solver does better.
+
+    Without `context`, attention only selects the keypoints.
+    """
     pool_a, pool_b = attend(network, pairs, attention)
     (a, chosen_a), (b, chosen_b) = select(pool_a, count), select(pool_b, count)
+    if not (attention and context):
+        a, b = (
+            nodes._replace(context=nodes.mean.new_full((*nodes.valid.shape, 1), USUAL_CONTEXT**0.5)) for nodes in (a, b)
+        )
     candidates = find_candidates(a, b)
 
     def outcomes(name: str) -> list[Pass]:
@@ -118,7 +134,35 @@ def run_pass(
         ]
 
     passes = outcomes(solver if solver != "auto" else "scgm" if scgm else "spectral")
-    if solver == "auto" and scgm and any(found.strength < WEAK for found in passes):
+    if solver == "auto" and scgm and any(found.strength < BELIEVED for found in passes):
         fallbacks = zip(passes, outcomes("spectral"), strict=True)
-        return [other if found.strength < WEAK and other.strength > CONVINCING else found for found, other in fallbacks]
+        return [
+            other if found.strength < BELIEVED and other.strength > CONVINCING else found for found, other in fallbacks
+        ]
     return passes
+
+
+def conflict(first: Pass, second: Pass) -> bool:
+    """Whether two passes over the same views give keypoints different partners."""
+    partners = first.a.points.new_full((2, *first.a.points.shape[1:]), torch.nan)
+    for row, found in zip(partners, (first, second), strict=True):
+        kept = found.seeds.confidence > 0
+        row[found.seeds.index_a[kept]] = found.b.points[0, found.seeds.index_b[kept]]
+    distance = (partners[0] - partners[1]).norm(dim=1)
+    return bool((distance > APART).sum() > CONFLICT * distance.isfinite().sum())
+
+
+def merge(stronger: Pass, weaker: Pass) -> Pass:
+    """`stronger`, with the seeds of both: each alignment suits some surfaces better."""
+    if weaker.strength < BELIEVED:
+        return stronger
+    from_a, from_b = (
+        weaker.seeds.linear.new_tensor((to.to_view @ np.linalg.inv(old.to_view))[:2, :2])
+        for old, to in ((stronger.view_a, weaker.view_a), (weaker.view_b, stronger.view_b))
+    )
+    own, other = stronger.seeds, weaker.seeds._replace(linear=from_b @ weaker.seeds.linear @ from_a)
+    free = other.confidence > 0
+    for index, other_index in (own.index_a, other.index_a), (own.index_b, other.index_b):
+        free &= ~torch.isin(other_index, index[own.confidence > 0])
+    other = other._replace(confidence=other.confidence * free)
+    return stronger._replace(seeds=Seeds(*(torch.cat(parts, 1) for parts in zip(own, other, strict=True))))

@@ -5,22 +5,19 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-import torch
 
 from s3match import alignment, surfaces
 from s3match.extraction import redescribe
 from s3match.features import Features, View
 from s3match.finishing import calibrated, finish
 from s3match.graph.scgm import Scgm
-from s3match.graph.seeds import Seeds
 from s3match.matches import Found
 from s3match.network.model import Network
-from s3match.pairing import Pass, run_pass
+from s3match.pairing import BELIEVED, Pass, conflict, merge, run_pass
 from s3match.settings import Settings
 
 # Thresholds on a pass's strength, the expected number of right seeds.
 HINT = 6.0  # enough to align the views and look again
-BELIEVED = 14.0  # enough to grow from; growth would invent matches from less
 FAIR = 0.035  # of the keypoints: enough not to search past the first round
 SURE = 0.07  # of the keypoints: enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
@@ -28,6 +25,7 @@ CERTAIN = 0.2  # of the keypoints: enough not to check for a turn
 RICH = 0.28  # of the keypoints: enough not to look for a second surface
 EVIDENCE = 0.62  # times the root of the keypoints: the sum of final scores below which a result is dropped
 PROMISE, SURFACE_PROMISE = 2.5, 5.5  # from which a hypothesis of the search, or a second surface, goes to the solver
+HESITANT = 0.72  # the seeds' mean probability, under which a pair is tried again without context
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 
 
@@ -47,15 +45,23 @@ class Pipeline:
             return finish(a, b, best, self.settings)
         if self.settings.align and min(len(a), len(b)) >= BELIEVED:
             best = self._search(a, b, self._realign(a, b, best, solver), solver)
-            if self.settings.search and BELIEVED <= best.strength < RICH * self.settings.graph_keypoints:
-                best = self._explore(a, b, best, solver)
+            if self.settings.search:
+                best = self._explore(a, b, self._disambiguate(best, solver), solver)
         evidence = max(BELIEVED, EVIDENCE * min(len(a), len(b), self.settings.graph_keypoints) ** 0.5)
         if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= evidence:
             return calibrated(found)
         return Found.nothing(best.solver)
 
-    def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str) -> list[Pass]:
-        return run_pass(self.network, self.scgm, pairs, count, self.settings.attention, solver)
+    def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str, context: bool = True) -> list[Pass]:
+        return run_pass(self.network, self.scgm, pairs, count, self.settings.attention, solver, context)
+
+    def _disambiguate(self, found: Pass, solver: str) -> Pass:
+        """Many hesitant seeds mean repeated structure. Context may then have aligned the wrong windows."""
+        seeds, count = int((found.seeds.confidence > 0).sum()), self.settings.graph_keypoints
+        if not self.settings.attention or not SURE * count <= found.strength < HESITANT * seeds:
+            return found
+        plain = self._run([(found.view_a, found.view_b)], count, solver, context=False)[0]
+        return plain if plain.strength > max(BELIEVED, found.strength / 2) and conflict(found, plain) else found
 
     def _realign(self, a: Features, b: Features, found: Pass, solver: str) -> Pass:
         """A second pass, where it is likely to pay."""
@@ -64,10 +70,12 @@ class Pipeline:
             return found
         if found.strength > ample / 2 and alignment.is_aligned(alignment.typical_map(found)):
             return found
-        return _merge(*sorted((found, self._aligned(a, b, found, solver)), key=_strength, reverse=True))
+        return merge(*sorted((found, self._aligned(a, b, found, solver)), key=_strength, reverse=True))
 
     def _explore(self, a: Features, b: Features, best: Pass, solver: str) -> Pass:
         """`best`, with the seeds of a second surface if there is one."""
+        if not BELIEVED <= best.strength < RICH * self.settings.graph_keypoints:
+            return best
         rest = surfaces.remainder(self.network, a, b, best, self.settings.scales[-1])
         if rest is None or not (turns := alignment.rank(self.network, rest.pairs, SURFACE_PROMISE)):
             return best
@@ -75,7 +83,7 @@ class Pipeline:
         index_a, index_b = (
             pool[index.clamp_max(len(pool) - 1)] for pool, index in zip(rest[1:], found.seeds[:2], strict=True)
         )
-        return _merge(best, found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b)))
+        return merge(best, found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b)))
 
     def _aligned(self, a: Features, b: Features, hint: Pass, solver: str) -> Pass:
         warps = alignment.aligning_warps(a, b, hint)
@@ -110,19 +118,3 @@ class Pipeline:
 
 def _strength(found: Pass) -> float:
     return found.strength
-
-
-def _merge(stronger: Pass, weaker: Pass) -> Pass:
-    """`stronger`, with the seeds of both: each alignment suits some surfaces better."""
-    if weaker.strength < BELIEVED:
-        return stronger
-    from_a, from_b = (
-        weaker.seeds.linear.new_tensor((to.to_view @ np.linalg.inv(old.to_view))[:2, :2])
-        for old, to in ((stronger.view_a, weaker.view_a), (weaker.view_b, stronger.view_b))
-    )
-    own, other = stronger.seeds, weaker.seeds._replace(linear=from_b @ weaker.seeds.linear @ from_a)
-    free = other.confidence > 0
-    for index, other_index in (own.index_a, other.index_a), (own.index_b, other.index_b):
-        free &= ~torch.isin(other_index, index[own.confidence > 0])
-    other = other._replace(confidence=other.confidence * free)
-    return stronger._replace(seeds=Seeds(*(torch.cat(parts, 1) for parts in zip(own, other, strict=True))))

@@ -136,9 +136,7 @@ def run_pass(
     passes = outcomes(solver if solver != "auto" else "scgm" if scgm else "spectral")
     if solver == "auto" and scgm and any(found.strength < BELIEVED for found in passes):
         fallbacks = zip(passes, outcomes("spectral"), strict=True)
-        return [
-            other if found.strength < BELIEVED and other.strength > CONVINCING else found for found, other in fallbacks
-        ]
+        return [new if old.strength < BELIEVED and new.strength > CONVINCING else old for old, new in fallbacks]
     return passes
 
 

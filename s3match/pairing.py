@@ -105,23 +105,30 @@ def _row(batch: Batch, index: int) -> Batch:
 
 
 def run_pass(
-    network: Network,
+    network: Network, scgm: Scgm | None, pairs: Sequence[tuple[View, View]], count: int, attention: bool, solver: str
+) -> list[Pass]:
+    """Match `count` keypoints of each view. The solver "auto" is SCGM, unless the spectral solver does better."""
+    return _match_pools(scgm, pairs, *attend(network, pairs, attention), count, attention, solver)
+
+
+def without_context(scgm: Scgm | None, found: Pass, count: int, solver: str) -> Pass:
+    """The same pass, with attention only selecting the keypoints."""
+    return _match_pools(scgm, [(found.view_a, found.view_b)], found.a, found.b, count, False, solver)[0]
+
+
+def _match_pools(
     scgm: Scgm | None,
     pairs: Sequence[tuple[View, View]],
+    pool_a: Nodes,
+    pool_b: Nodes,
     count: int,
-    attention: bool,
+    context: bool,
     solver: str,
-    context: bool = True,
 ) -> list[Pass]:
-    """Match `count` keypoints of each view. The solver "auto" is SCGM, unless the spectral solver does better.
-
-    Without `context`, attention only selects the keypoints.
-    """
-    pool_a, pool_b = attend(network, pairs, attention)
     (a, chosen_a), (b, chosen_b) = select(pool_a, count), select(pool_b, count)
-    if not (attention and context):
+    if not context:
         a, b = (
-            nodes._replace(context=nodes.mean.new_full((*nodes.valid.shape, 1), USUAL_CONTEXT**0.5)) for nodes in (a, b)
+            side._replace(context=side.mean.new_full((*side.valid.shape, 1), USUAL_CONTEXT**0.5)) for side in (a, b)
         )
     candidates = find_candidates(a, b)
 

@@ -13,7 +13,7 @@ from s3match.finishing import calibrated, finish
 from s3match.graph.scgm import Scgm
 from s3match.matches import Found
 from s3match.network.model import Network
-from s3match.pairing import BELIEVED, Pass, conflict, merge, run_pass
+from s3match.pairing import BELIEVED, Pass, conflict, merge, run_pass, without_context
 from s3match.settings import Settings
 
 # Thresholds on a pass's strength, the expected number of right seeds.
@@ -52,15 +52,15 @@ class Pipeline:
             return calibrated(found)
         return Found.nothing(best.solver)
 
-    def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str, context: bool = True) -> list[Pass]:
-        return run_pass(self.network, self.scgm, pairs, count, self.settings.attention, solver, context)
+    def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str) -> list[Pass]:
+        return run_pass(self.network, self.scgm, pairs, count, self.settings.attention, solver)
 
     def _disambiguate(self, found: Pass, solver: str) -> Pass:
         """Many hesitant seeds mean repeated structure. Context may then have aligned the wrong windows."""
         seeds, count = int((found.seeds.confidence > 0).sum()), self.settings.graph_keypoints
         if not self.settings.attention or not SURE * count <= found.strength < HESITANT * seeds:
             return found
-        plain = self._run([(found.view_a, found.view_b)], count, solver, context=False)[0]
+        plain = without_context(self.scgm, found, count, solver)
         return plain if plain.strength > max(BELIEVED, found.strength / 2) and conflict(found, plain) else found
 
     def _realign(self, a: Features, b: Features, found: Pass, solver: str) -> Pass:

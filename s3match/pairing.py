@@ -1,4 +1,4 @@
-"""One pass over a batch of pairs of views: attention, candidates, a solver, and seeds; and what two passes share."""
+"""One pass over a batch of pairs of views: attention, candidates, a solver, and seeds, and tests of its outcome."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -26,6 +26,7 @@ THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's
 BELIEVED = 14.0  # the strength that is enough to grow from; under it, the spectral solver is asked too
 CONVINCING = 50.0  # the strength that the spectral solver then needs, as it is more easily fooled
 CONFLICT, APART = 0.04, 16.0  # of the keypoints that two passes both match, the share with partners this many px apart
+WITNESSES, DISTINCTIVE, MARGIN = 128, 0.1, 1.0  # of this many seeds, the share that must beat all rivals by this logit
 Batch = TypeVar("Batch", Nodes, Seeds)
 
 
@@ -145,6 +146,15 @@ def _match_pools(
         fallbacks = zip(passes, outcomes("spectral"), strict=True)
         return [new if old.strength < BELIEVED and new.strength > CONVINCING else old for old, new in fallbacks]
     return passes
+
+
+def is_distinctive(found: Pass) -> bool:
+    """Whether some of the best seeds look unlike every other place. On plain tiles, any shift fits as well."""
+    confidence, best = found.seeds.confidence[0].topk(min(WITNESSES, found.seeds.confidence.shape[1]))
+    index_a, index_b = (index[0, best[confidence > 0]] for index in found.seeds[:2])
+    logits, points = (found.a.mean[0, index_a] @ found.b.mean[0].mT).float(), found.b.points[0]
+    rivals = logits.masked_fill(torch.cdist(points[index_b], points) < APART / 2, 0).amax(1)
+    return bool((logits.gather(1, index_b[:, None])[:, 0] > rivals + MARGIN).float().mean() > DISTINCTIVE)
 
 
 def conflict(first: Pass, second: Pass) -> bool:

@@ -13,7 +13,7 @@ from s3match.finishing import calibrated, finish
 from s3match.graph.scgm import Scgm
 from s3match.matches import Found
 from s3match.network.model import Network
-from s3match.pairing import BELIEVED, Pass, conflict, merge, run_pass, without_context
+from s3match.pairing import BELIEVED, Pass, conflict, is_distinctive, merge, run_pass, without_context
 from s3match.settings import Settings
 
 # Thresholds on a pass's strength, the expected number of right seeds.
@@ -47,10 +47,11 @@ class Pipeline:
             best = self._search(a, b, self._realign(a, b, best, solver), solver)
             if self.settings.search:
                 best = self._explore(a, b, self._disambiguate(best, solver), solver)
+        if best.strength < BELIEVED or not is_distinctive(best):
+            return Found.nothing(best.solver)
+        found = finish(a, b, best, self.settings)
         evidence = max(BELIEVED, EVIDENCE * min(len(a), len(b), self.settings.graph_keypoints) ** 0.5)
-        if best.strength >= BELIEVED and (found := finish(a, b, best, self.settings)).scores.sum() >= evidence:
-            return calibrated(found)
-        return Found.nothing(best.solver)
+        return calibrated(found) if found.scores.sum() >= evidence else Found.nothing(best.solver)
 
     def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str) -> list[Pass]:
         return run_pass(self.network, self.scgm, pairs, count, self.settings.attention, solver)

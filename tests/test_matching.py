@@ -99,6 +99,25 @@ def test_different_scenes_give_nothing(matcher, photos, names, solver):
     assert matches.homography() is matches.fundamental() is matches.relative_pose(np.eye(3), np.eye(3)) is None
 
 
+def tiles(side, angle, seed):
+    rng, (y, x) = np.random.default_rng(seed), np.indices((480, 640)) / side
+    u, v = np.cos(angle) * x + np.sin(angle) * y + rng.random(), np.cos(angle) * y - np.sin(angle) * x + rng.random()
+    grey = cv2.GaussianBlur(50.0 + 150 * ((u % 1 > 0.1) & (v % 1 > 0.1)), (0, 0), 0.8) + rng.normal(0, 3, x.shape)
+    return grey.astype(np.uint8)
+
+
+@pytest.mark.parametrize(("side", "angle"), [(40, 0), (46, 0.1)])
+def test_plain_tiles_give_nothing(matcher, side, angle):
+    assert len(matcher.match(tiles(40, 0, 0), tiles(side, angle, 1))) == 0
+
+
+def test_a_picture_on_tiles_is_matched(matcher, photos):
+    a, b, face = tiles(40, 0, 0), tiles(40, 0, 1), photos["astronaut"][20:220, 130:330, 1]
+    a[100:300, 100:300], b[180:380, 300:500] = face, face
+    matches = matcher.match(a, b)
+    assert (np.linalg.norm(matches.points_b - matches.points_a - [200, 80], axis=1) < 1).sum() > 60
+
+
 def test_a_moving_object_keeps_its_matches(matcher, photos):
     a, b, face = photos["a"].copy(), photos["b"].copy(), photos["astronaut"][20:220, 130:330]
     a[20:220, 20:220], b[270:470, 480:680] = face, face

@@ -37,7 +37,8 @@ class Pipeline:
 
     def match(self, pairs: Sequence[tuple[Features, Features]], solver: str) -> list[Found]:
         """The first pass takes all pairs in one batch. Images with no common view get no matches."""
-        passes = self._run([(a.view, b.view) for a, b in pairs], self.settings.graph_keypoints, solver)
+        count = self.settings.max_keypoints if solver == "nearest" else self.settings.graph_keypoints
+        passes = self._run([(a.view, b.view) for a, b in pairs], count, solver)
         return [self._conclude(a, b, first, solver) for (a, b), first in zip(pairs, passes, strict=True)]
 
     def _conclude(self, a: Features, b: Features, best: Pass, solver: str) -> Found:

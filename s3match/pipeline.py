@@ -104,7 +104,8 @@ class Pipeline:
         for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
             doubtful = depth == 0 and best.strength < CERTAIN * count
             enough = best.strength >= (FAIR if depth else SURE) * max(count, alignment.PROBE_KEYPOINTS)
-            if enough and not (doubtful and alignment.looks_turned(self.network, a, b)):
+            fell_back = self.scgm is not None and solver == "auto" and best.solver == "spectral"
+            if enough and not fell_back and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break
             pairs = [(probe(a, tuple(warp_a.flat)), probe(b, tuple(warp_b.flat))) for warp_a, warp_b in warps]
             shortlist = alignment.rank(self.network, pairs, PROMISE)[: SHORTLIST * self.settings.search]

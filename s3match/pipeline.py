@@ -23,7 +23,7 @@ SURE = 0.07  # of the keypoints: enough not to search
 AMPLE = 0.15  # of the keypoints: enough not to align
 CERTAIN = 0.2  # of the keypoints: enough not to check for a turn
 RICH = 0.28  # of the keypoints: enough not to look for a second surface
-EVIDENCE = 0.62  # times the root of the keypoints: the sum of final scores below which a result is dropped
+EVIDENCE = 19.8  # the sum of final scores below which a result is dropped, in a graph of 1,024 keypoints
 PROMISE, SURFACE_PROMISE = 2.5, 5.5  # from which a hypothesis of the search, or a second surface, goes to the solver
 HESITANT = 0.72  # the seeds' mean probability, under which a pair is tried again without context
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
@@ -48,11 +48,14 @@ class Pipeline:
             best = self._search(a, b, self._realign(a, b, best, solver), solver)
             if self.settings.search:
                 best = self._explore(a, b, self._disambiguate(best, solver), solver)
-        if best.strength < BELIEVED or not is_distinctive(best):
+        # Chance agreement grows with the graph.
+        chance = (min(len(a), len(b), self.settings.graph_keypoints) / alignment.PROBE_KEYPOINTS) ** 0.5
+        if best.strength < BELIEVED * max(1, chance) or not is_distinctive(best):
             return Found.nothing(best.solver)
         found = finish(a, b, best, self.settings)
-        evidence = max(BELIEVED, EVIDENCE * min(len(a), len(b), self.settings.graph_keypoints) ** 0.5)
-        return calibrated(found) if found.scores.sum() >= evidence else Found.nothing(best.solver)
+        return (
+            calibrated(found) if found.scores.sum() >= max(BELIEVED, EVIDENCE * chance) else Found.nothing(best.solver)
+        )
 
     def _run(self, pairs: Sequence[tuple[View, View]], count: int, solver: str) -> list[Pass]:
         return run_pass(self.network, self.scgm, pairs, count, self.settings.attention, solver)

@@ -63,7 +63,7 @@ def accuracy_against_time(path: Path, milliseconds: dict[str, float], suite_scor
         if method in suite_scores:
             point, peer = (time, suite_scores[method]), method in PEERS
             axes.scatter(*point, color="grey" if peer else "tab:red", zorder=3)
-            label = method if peer else f"s3match {_plain(method)}"
+            label = method if peer else f"s3match\n{_plain(method)}"
             axes.annotate(label, point, xytext=(0, 7), textcoords="offset points", ha="center")
     axes.set(xscale="log", xlabel="time a pair (ms)", ylabel="suite score")
     axes.xaxis.set(

@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import s3match
+from s3match.landmarks.head import load_head
+from s3match.sfm.jobs import Recipe
+from s3match.sfm.tracks import Link
 from s3match.storage import atomic, load_tensors, save_tensors
 from s3match.weights import load_weights
 
@@ -43,6 +46,18 @@ def test_matches_of_format_1(suffix):
     assert (matches.points_b - matches.points_a).tolist() == [[1.5, -2]] * 3
     assert matches.scores.tolist() == [0.75, 0.5, 0.25] and matches.indices.tolist() == [[3, 1], [0, 7], [2, 2]]
     assert (matches.solver, matches.pixel) == (("unknown", 1) if suffix == "csv" else ("scgm", 4))
+
+
+def test_landmark_weights_of_format_1():
+    head = load_head(FORMATS / "landmarks-1.safetensors")
+    assert (head.settings.backend, head.settings.backbone.dim) == ("bbgm", 4)
+    assert (head.encoder.reduce.bias == 0.25).all()
+
+
+def test_cached_matches_of_format_1():
+    stored, about = Recipe(FORMATS / "cache-1", "balanced", None, None, None, None).load("link", "pair")
+    link = Link(**stored, **about)
+    assert link.indices.tolist() == [[3, 1], [0, 7]] and link.shifts.tolist() == [[0.5, 0], [0, -1]]
 
 
 def test_saved_features_match_as_fresh_ones(photos, tmp_path):

@@ -153,7 +153,8 @@ def is_distinctive(found: Pass) -> bool:
     confidence, best = found.seeds.confidence[0].topk(min(WITNESSES, found.seeds.confidence.shape[1]))
     index_a, index_b = (index[0, best[confidence > 0]] for index in found.seeds[:2])
     logits, points = (found.a.mean[0, index_a] @ found.b.mean[0].mT).float(), found.b.points[0]
-    rivals = logits.masked_fill(torch.cdist(points[index_b], points) < APART / 2, 0).amax(1)
+    distances = torch.cdist(points[index_b], points, compute_mode="donot_use_mm_for_euclid_dist")
+    rivals = logits.masked_fill(distances < APART / 2, 0).amax(1)
     return bool((logits.gather(1, index_b[:, None])[:, 0] > rivals + MARGIN).float().mean() > DISTINCTIVE)
 
 

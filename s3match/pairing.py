@@ -1,10 +1,9 @@
-"""One pass over a batch of pairs of views: attention, candidates, a solver, and seeds, and tests of its outcome."""
+"""One pass over a batch of pairs of views: attention, candidates, a solver, and seeds."""
 
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,8 +24,6 @@ SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into group
 THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
 BELIEVED = 14.0  # the strength that is enough to grow from; under it, the spectral solver is asked too
 CONVINCING = 50.0  # the strength that the spectral solver then needs, as it is more easily fooled
-CONFLICT, APART = 0.04, 16.0  # of the keypoints that two passes both match, the share with partners this many px apart
-WITNESSES, DISTINCTIVE, MARGIN = 128, 0.1, 1.0  # of this many seeds, the share that must beat all rivals by this logit
 Batch = TypeVar("Batch", Nodes, Seeds)
 
 
@@ -146,39 +143,3 @@ def _match_pools(
         fallbacks = zip(passes, outcomes("spectral"), strict=True)
         return [new if old.strength < BELIEVED and new.strength > CONVINCING else old for old, new in fallbacks]
     return passes
-
-
-def is_distinctive(found: Pass) -> bool:
-    """Whether some of the best seeds look unlike every other place. On plain tiles, any shift fits as well."""
-    confidence, best = found.seeds.confidence[0].topk(min(WITNESSES, found.seeds.confidence.shape[1]))
-    index_a, index_b = (index[0, best[confidence > 0]] for index in found.seeds[:2])
-    logits, points = (found.a.mean[0, index_a] @ found.b.mean[0].mT).float(), found.b.points[0]
-    distances = torch.cdist(points[index_b], points, compute_mode="donot_use_mm_for_euclid_dist")
-    rivals = logits.masked_fill(distances < APART / 2, 0).amax(1)
-    return bool((logits.gather(1, index_b[:, None])[:, 0] > rivals + MARGIN).float().mean() > DISTINCTIVE)
-
-
-def conflict(first: Pass, second: Pass) -> bool:
-    """Whether two passes over the same views give keypoints different partners."""
-    partners = first.a.points.new_full((2, *first.a.points.shape[1:]), torch.nan)
-    for row, found in zip(partners, (first, second), strict=True):
-        kept = found.seeds.confidence > 0
-        row[found.seeds.index_a[kept]] = found.b.points[0, found.seeds.index_b[kept]]
-    distance = (partners[0] - partners[1]).norm(dim=1)
-    return bool((distance > APART).sum() > CONFLICT * distance.isfinite().sum())
-
-
-def merge(stronger: Pass, weaker: Pass) -> Pass:
-    """`stronger`, with the seeds of both: each alignment suits some surfaces better."""
-    if weaker.strength < BELIEVED:
-        return stronger
-    from_a, from_b = (
-        weaker.seeds.linear.new_tensor((to.to_view @ np.linalg.inv(old.to_view))[:2, :2])
-        for old, to in ((stronger.view_a, weaker.view_a), (weaker.view_b, stronger.view_b))
-    )
-    own, other = stronger.seeds, weaker.seeds._replace(linear=from_b @ weaker.seeds.linear @ from_a)
-    free = other.confidence > 0
-    for index, other_index in (own.index_a, other.index_a), (own.index_b, other.index_b):
-        free &= ~torch.isin(other_index, index[own.confidence > 0])
-    other = other._replace(confidence=other.confidence * free)
-    return stronger._replace(seeds=Seeds(*(torch.cat(parts, 1) for parts in zip(own, other, strict=True))))

@@ -13,7 +13,8 @@ from s3match.finishing import calibrated, finish
 from s3match.graph.scgm import Scgm
 from s3match.matches import Found
 from s3match.network.model import Network
-from s3match.pairing import BELIEVED, Pass, conflict, is_distinctive, merge, run_pass, without_context
+from s3match.outcomes import conflict, is_distinctive, merge
+from s3match.pairing import BELIEVED, Pass, run_pass, without_context
 from s3match.settings import Settings
 
 # Thresholds on a pass's strength, the expected number of right seeds.

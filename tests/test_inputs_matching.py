@@ -104,7 +104,7 @@ def test_masks_that_leave_nothing_or_too_little(quick, pair):
 
 def test_identical_images(quick, pair):
     matches = quick.match(pair[0], pair[0])
-    assert len(matches) > 300 and np.abs(matches.points_a - matches.points_b).max() < 0.1
+    assert len(matches) > 300 and np.abs(matches.points_a - matches.points_b).max() < 0.01
     assert np.allclose(matches.homography().matrix, np.eye(3), atol=0.01)
     assert matches.relative_pose(K, K) is None
 

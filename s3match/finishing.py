@@ -1,4 +1,4 @@
-"""From a believed pass to final matches: growth, then refinement on the finest pixels that both images have."""
+"""From a believed pass to final matches: growth, refinement on the finest pixels that both have, and verification."""
 
 import math
 from typing import NamedTuple
@@ -10,20 +10,18 @@ from torch import Tensor
 from s3match.alignment import typical_map
 from s3match.coordinates import scaling, transform
 from s3match.features import Features
-from s3match.graph.epipolar import epipolar_distance
 from s3match.graph.growth import grow
 from s3match.graph.seeds import Seeds, confirm
 from s3match.matches import Found
 from s3match.pairing import Pass, whole_slots
 from s3match.refinement import align_patches
 from s3match.settings import Settings
+from s3match.verification import verify
 from s3match.warping import resize
 
 MIN_CORRELATION = 0.65
 LONGEST_MOVE = 4.0  # px of the image that refinement sees
 ONE_STEP = 1.5  # the ratio of the finest pixels to the network's, under which refinement starts on them
-STRAY = 2.5  # px from the common epipolar geometry, or five times the median if that is more
-INDEPENDENT = 0.8  # the score from which a stray match is kept, as on a moving object
 # The slope and offset of a score's logit. A fit to held-out scenes gives an offset of 2, but its epipolar test passes
 # some wrong matches.
 CALIBRATION = (0.83, 1.3)
@@ -58,6 +56,12 @@ def _resolutions(features: Features) -> tuple[float, float]:
     return coarse, coarse if features.detail is None else 1 / features.reduction
 
 
+def _common_resolutions(a: Features, b: Features, zoom: float) -> tuple[float, float]:
+    """Samples for each original px of a, in the first step of refinement and in the last."""
+    coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
+    return fine if fine < ONE_STEP * coarse else coarse, fine
+
+
 def _image_at(features: Features, resolution: float, device: torch.device) -> tuple[Tensor, np.ndarray]:
     """Pixels at about this many samples for each original px, and the map to them from the original."""
     image, to_image = features.grey, features.view.to_view
@@ -76,22 +80,18 @@ def _align(a: Features, b: Features, found: Placed, zoom: float, resolution: flo
     image_b, to_b = _image_at(b, resolution / zoom, found.linear.device)
     linear = found.linear * found.linear.new_tensor(np.outer(to_b.diagonal()[:2], 1 / to_a.diagonal()[:2]))
     start = transform(to_b, found.points_b)
-    moved, correlation, _ = align_patches(image_a, transform(to_a, found.points_a), image_b, start, linear)
+    moved, correlation = align_patches(image_a, transform(to_a, found.points_a), image_b, start, linear)
     good = (correlation > MIN_CORRELATION) & ((moved - start).norm(dim=1) < LONGEST_MOVE)
     return torch.where(good[:, None], transform(np.linalg.inv(to_b), moved), found.points_b), good
 
 
-def _refine(a: Features, b: Features, found: Placed, scores: Tensor, zoom: float) -> tuple[Tensor, Tensor]:
-    """Refined points in b, and which matches to keep. `zoom` is px of b for each px of a."""
-    coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
-    coarse = fine if fine < ONE_STEP * coarse else coarse
+def _refine(a: Features, b: Features, found: Placed, zoom: float) -> tuple[Tensor, Tensor]:
+    """Refined points in b, and whether their patches agree. `zoom` is px of b for each px of a."""
+    coarse, fine = _common_resolutions(a, b, zoom)
     points_b, good = _align(a, b, found, zoom, coarse)
     if fine > coarse:
         points_b, _ = _align(a, b, found._replace(points_b=points_b), zoom, fine)
-    positions = torch.cat([found.points_a, points_b / zoom], 1) * coarse
-    distance = epipolar_distance(positions[None], (scores * good)[None].square(), rounds=6)[0]
-    stray = (distance > (5 * distance.median()).clamp_min(STRAY)) & (scores < INDEPENDENT)
-    return points_b, good & ~stray
+    return points_b, good
 
 
 def calibrated(found: Found) -> Found:
@@ -114,6 +114,8 @@ def finish(a: Features, b: Features, found: Pass, settings: Settings) -> Found:
         to_a, from_b = found.view_a.to_view[:2, :2], np.linalg.inv(found.view_b.to_view[:2, :2])
         placed = Placed(points_a, points_b, linear.new_tensor(from_b) @ linear @ linear.new_tensor(to_a))
         zoom = float(np.clip(abs(np.linalg.det(from_b @ typical_map(found) @ to_a)) ** 0.5, 1e-3, 1e3))
-        points_b, kept = _refine(a, b, placed, scores, zoom)
+        points_b, kept = _refine(a, b, placed, zoom)
+        positions = torch.cat([points_a, points_b / zoom], 1) * _common_resolutions(a, b, zoom)[0]
+        kept &= verify(found, Seeds(index_a, index_b, scores * kept, placed.linear / zoom), positions)
     parts = torch.stack([index_a, index_b], 1), points_a, points_b, scores
     return Found._make([*(values[kept].numpy(force=True) for values in parts), found.solver])

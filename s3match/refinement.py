@@ -33,9 +33,8 @@ def _normalise(patches: Tensor, window: Tensor) -> tuple[Tensor, Tensor]:
 
 def align_patches(
     image_a: Tensor, points_a: Tensor, image_b: Tensor, points_b: Tensor, linear: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`points_b` (M, 2) moved to where their patches best fit those of `points_a`; the patches' correlation (M,);
-    and the move's standard error (M,) in px of a.
+) -> tuple[Tensor, Tensor]:
+    """`points_b` (M, 2) moved to where their patches best fit those of `points_a`, and the patches' correlation (M,).
 
     Images are (H, W) floats in 0-255, of about the same resolution. `linear` (M, 2, 2) maps steps in a to steps in b.
     The method is inverse-compositional Gauss-Newton, on the translation.
@@ -60,5 +59,4 @@ def align_patches(
             :, None
         ]
         points_b = points_b + (linear * step.clamp(-LONGEST_STEP, LONGEST_STEP)[:, None]).sum(2)
-    noise = (1 - correlation.square()).clamp_min(0.01) * window.square().sum()
-    return points_b, correlation, (noise * (covariance[:, 0, 0] + covariance[:, 1, 1]) + step.square().sum(1)).sqrt()
+    return points_b, correlation

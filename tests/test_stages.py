@@ -121,7 +121,7 @@ def test_patches_align_under_an_affine_map_and_a_change_of_light(photos):
     b = 0.5 * cv2.warpAffine(a, affine[:2], (900, 650), flags=cv2.INTER_LANCZOS4) + 40
     points = torch.from_numpy(cv2.goodFeaturesToTrack(a[50:400, 50:600], 100, 0.01, 10)[:, 0] + 50)
     truth, linear = transform(affine, points), torch.tensor(affine[:2, :2]).float().expand(100, 2, 2)
-    moved, correlation, _ = align_patches(torch.tensor(a), points, torch.tensor(b), truth + 0.9, linear)
+    moved, correlation = align_patches(torch.tensor(a), points, torch.tensor(b), truth + 0.9, linear)
     assert (moved - truth).norm(dim=1).median() < 0.05 and correlation.median() > 0.99
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from s3match.coordinates import transform
 from s3match.features import View
 from s3match.graph.association import gather
-from s3match.graph.construction import Candidates, Nodes, find_candidates
+from s3match.graph.construction import Candidates, Nodes, find_candidates, one_to_one
 from s3match.graph.scgm import Scgm
 from s3match.graph.seeds import Seeds, choose, confirm, spectral_scores
 from s3match.network.attention import read_attended
@@ -90,7 +90,9 @@ def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:
 
 def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates, solver: str) -> Seeds:
     if solver == "nearest":
-        index_a, index_b, scores = choose(candidates.graph, candidates.probability, THRESHOLDS[solver])
+        graph = candidates.graph
+        mutual = one_to_one(graph.index_a, graph.index_b, candidates.logits, graph.n_a, graph.n_b)
+        index_a, index_b, scores = choose(graph, candidates.probability * mutual, THRESHOLDS[solver])
         return Seeds(
             index_a, index_b, scores, torch.eye(2, dtype=scores.dtype, device=scores.device).expand(*scores.shape, 2, 2)
         )

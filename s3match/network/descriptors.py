@@ -10,14 +10,14 @@ from s3match.network.pyramid import STRIDES
 def sample(level: Tensor, points: Tensor, stride: int) -> Tensor:
     """Bilinear samples (B, N, C) of a level (B, C, h, w) at `points` (B, N, 2), given in input pixels."""
     batch, channels, height, width = level.shape
-    x, y = ((points + 0.5) / stride - 0.5).unbind(-1)
-    x, y = x.clamp(0, width - 1), y.clamp(0, height - 1)
+    x, y = (points.movedim(-1, 0).contiguous() / stride + (0.5 / stride - 0.5)).clamp_min(0)
+    x, y = x.clamp_max(width - 1), y.clamp_max(height - 1)
     left, top = x.long(), y.long()
-    right, bottom = (left + 1).clamp_max(width - 1), (top + 1).clamp_max(height - 1)
-    first = torch.arange(batch, device=level.device)[:, None, None] * (height * width)
-    index = first + torch.stack([row * width + column for row in (top, bottom) for column in (left, right)], -1)
-    u, v = x - left, y - top
-    weights = torch.stack([(1 - u) * (1 - v), u * (1 - v), (1 - u) * v, u * v], -1).to(level.dtype)
+    u, v = x.frac(), y.frac()
+    first = left.add(top, alpha=width).add(torch.arange(batch, device=level.device)[:, None], alpha=height * width)
+    below, beside = first.add(v > 0, alpha=width), u > 0  # never past the edge, where the fraction is zero
+    index, both = torch.stack([first, first + beside, below, below + beside], -1), u * v
+    weights = torch.stack([1 - u - v + both, u - both, v - both, both], -1).to(level.dtype)
     # Whole rows of a channels-last level are read at once, which grid_sample cannot do.
     rows = level.permute(0, 2, 3, 1).reshape(-1, channels)
     if level.is_cpu and not (level.requires_grad or torch.compiler.is_exporting()):  # fused, but with a slow gradient

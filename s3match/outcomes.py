@@ -9,24 +9,27 @@ from s3match.pairing import BELIEVED, Pass
 
 CONFLICT, APART = 0.04, 16.0  # of the keypoints that two passes both match, the share with partners this many px apart
 BLOCK = 256  # matches compared with all keypoints at once
-WITNESSES, DISTINCTIVE, MARGIN = 128, 0.1, 1.0  # of this many seeds, the share that must beat all rivals by this logit
+WITNESSES = 128  # seeds
+MARGIN = 1.0  # the logit by which a match must beat all rivals to stand out
 
 
 def stands_out(found: Pass, index_a: Tensor, index_b: Tensor) -> Tensor:
     """Whether each match (M,) is clearly more alike than its keypoint in a is to any other place in b."""
     if len(index_a) > BLOCK:
-        return torch.cat([stands_out(found, *part) for part in zip(index_a.split(BLOCK), index_b.split(BLOCK), strict=True)])
+        return torch.cat(
+            [stands_out(found, *part) for part in zip(index_a.split(BLOCK), index_b.split(BLOCK), strict=True)]
+        )
     logits, points = (found.a.mean[0, index_a] @ found.b.mean[0].mT).float(), found.b.points[0]
     distances = torch.cdist(points[index_b], points, compute_mode="donot_use_mm_for_euclid_dist")
     rivals = logits.masked_fill(distances < APART / 2, 0).amax(1)
     return logits.gather(1, index_b[:, None])[:, 0] > rivals + MARGIN
 
 
-def is_distinctive(found: Pass) -> bool:
-    """Whether some of the best seeds look unlike every other place. On plain tiles, any shift fits as well."""
+def distinctiveness(found: Pass) -> float:
+    """The share of the best seeds that stand out. It is low on repeated structure."""
     confidence, best = found.seeds.confidence[0].topk(min(WITNESSES, found.seeds.confidence.shape[1]))
     index_a, index_b = (index[0, best[confidence > 0]] for index in found.seeds[:2])
-    return bool(stands_out(found, index_a, index_b).float().mean() > DISTINCTIVE)
+    return stands_out(found, index_a, index_b).sum().item() / max(1, len(index_a))
 
 
 def conflict(first: Pass, second: Pass) -> bool:

@@ -13,7 +13,7 @@ from s3match.finishing import calibrated, finish
 from s3match.graph.scgm import Scgm
 from s3match.matches import Found
 from s3match.network.model import Network
-from s3match.outcomes import conflict, is_distinctive, merge
+from s3match.outcomes import conflict, distinctiveness, merge
 from s3match.pairing import BELIEVED, Pass, run_pass, without_context
 from s3match.settings import Settings
 
@@ -27,6 +27,9 @@ RICH = 0.28  # of the keypoints: enough not to look for a second surface
 EVIDENCE = 19.8  # the sum of final scores below which a result is dropped, in a graph of 1,024 keypoints
 PROMISE, SURFACE_PROMISE = 2.5, 5.5  # from which a hypothesis of the search, or a second surface, goes to the solver
 HESITANT = 0.72  # the seeds' mean probability, under which a pair is tried again without context
+# Thresholds on a pass's distinctiveness.
+REPEATED = 0.6  # under it, the pass may have matched the wrong copy, or a symmetric pattern unturned
+TILES = 0.1  # under it, any shift fits as well, and the result is dropped
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 
 
@@ -51,7 +54,7 @@ class Pipeline:
                 best = self._explore(a, b, self._disambiguate(best, solver), solver)
         # Chance agreement grows with the graph.
         chance = (min(len(a), len(b), self.settings.graph_keypoints) / alignment.PROBE_KEYPOINTS) ** 0.5
-        if best.strength < BELIEVED * max(1, chance) or not is_distinctive(best):
+        if best.strength < BELIEVED * max(1, chance) or distinctiveness(best) <= TILES:
             return Found.nothing(best.solver)
         found = finish(a, b, best, self.settings)
         return (
@@ -65,6 +68,8 @@ class Pipeline:
         """Many hesitant seeds mean repeated structure. Context may then have aligned the wrong windows."""
         seeds, count = int((found.seeds.confidence > 0).sum()), self.settings.graph_keypoints
         if not self.settings.attention or not SURE * count <= found.strength < HESITANT * seeds:
+            return found
+        if distinctiveness(found) >= REPEATED:
             return found
         plain = without_context(self.scgm, found, count, solver)
         return plain if plain.strength > max(BELIEVED, found.strength / 2) and conflict(found, plain) else found
@@ -106,7 +111,7 @@ class Pipeline:
 
         count = self.settings.graph_keypoints
         for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
-            doubtful = depth == 0 and best.strength < CERTAIN * count
+            doubtful = depth == 0 and best.strength < CERTAIN * count and distinctiveness(best) < REPEATED
             enough = best.strength >= (FAIR if depth else SURE) * max(count, alignment.PROBE_KEYPOINTS)
             fell_back = self.scgm is not None and solver == "auto" and best.solver == "spectral"
             if enough and not fell_back and not (doubtful and alignment.looks_turned(self.network, a, b)):

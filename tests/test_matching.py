@@ -135,7 +135,8 @@ def test_masks_hold_for_both_images(matcher, photos):
 @pytest.mark.parametrize("scgm", ["absent", "useless"])
 def test_the_spectral_solver_answers_when_scgm_cannot(photos, assets, tmp_path, scgm):
     network, useless, _ = load_weights()
-    useless.classifiers[-1][-1].bias.data -= 100
+    for classifier in useless.classifiers:
+        classifier[-1].bias.data -= 100
     save_weights(tmp_path / "w.safetensors", network, useless if scgm == "useless" else None)
     matches = s3match.Matcher(weights=tmp_path / "w.safetensors").match(photos["a"], photos["b"])
     assert matches.solver == "spectral" and np.mean(stereo_errors(matches, assets) < 3) > 0.8

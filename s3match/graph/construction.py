@@ -51,9 +51,8 @@ def _log_share(logits: Tensor, node: Tensor, nodes: int) -> Tensor:
 def find_candidates(a: Nodes, b: Nodes) -> Candidates:
     """Each node's best partners, both ways, ranked by dual softmax and joined to the nearest in both images."""
     (pairs, n_a), n_b, device = a.valid.shape, b.valid.shape[1], a.valid.device
-    key_a, key_b = torch.cat([a.mean, a.context], -1), torch.cat([b.mean, b.context], -1)
-    logits_a, partners_a = most_similar(key_a, key_b * b.valid[..., None], PARTNERS)
-    logits_b, partners_b = most_similar(key_b, key_a * a.valid[..., None], PARTNERS)
+    key_a, key_b = (torch.cat([side.mean, side.context], -1).mul_(side.valid[..., None]) for side in (a, b))
+    (logits_a, partners_a), (logits_b, partners_b) = most_similar(key_a, key_b, PARTNERS)
     from_a = torch.arange(n_a, device=device)[:, None] * n_b + partners_a
     from_b = torch.arange(n_b, device=device)[:, None] + partners_b * n_b
     codes, order = torch.cat([from_a.flatten(1), from_b.flatten(1)], 1).sort()

@@ -51,7 +51,7 @@ def grow(a: Nodes, b: Nodes, seeds: Seeds, side_b: int) -> Seeds:
     is_seed = distance == 0
     partner = torch.where(is_seed, gather(seeds.index_b, source), partner)
     miss = squared_norm(gather(b.points, partner) - predicted) / (TOLERANCE[0] + TOLERANCE[1] * distance).square()
-    logits = (a.mean[:, :, None] * gather(b.mean, partner)).sum(3).float()
+    logits = (gather(b.mean, partner).mul_(a.mean[:, :, None]) @ a.mean.new_ones(a.mean.shape[2])).float()
     confidence = gather(seeds.confidence, source)
     possible = (confidence > 0) & a.valid[..., None] & gather(b.valid, partner)
     merit = torch.where(is_seed, 100.0, logits - MIN_LOGIT - miss) * possible

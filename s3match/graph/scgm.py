@@ -4,6 +4,7 @@ Each layer first joins every candidate to the candidates that it now believes in
 lengthen from layer to layer, and all candidates are compared with one epipolar geometry, so clusters compete.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -22,6 +23,7 @@ CHANNELS, HEADS, SINKHORN_ITERATIONS = 32, 4, 2
 ANCHOR_SHARES = (None, 1 / 3, 1 / 8)  # of the candidates, that a layer takes neighbours from; None keeps the graph's
 LIKELY, GOLDEN_RATIO = 0.5, 1.618034
 NODE_NEIGHBOURS, NODE_REACH = 4, 40.0  # of the graph encoder; px
+EASY, DECIDED = 0.25, 0.8  # right candidates for each node, and their mean probability
 CUES, NODE_GEOMETRY, EDGE_GEOMETRY = 8, 9, 4
 
 
@@ -66,17 +68,22 @@ class Scgm(nn.Module):
             nn.Sequential(nn.Linear(CHANNELS + 1, CHANNELS), nn.ReLU(), nn.Linear(CHANNELS, 1)) for _ in inputs
         )
 
-    def encode(self, nodes: Nodes) -> Tensor:
-        """Unit features (P, N, D) of each node among its nearest neighbours."""
-        neighbours = nearest(nodes.points, nodes.points, nodes.valid, NODE_NEIGHBOURS)
-        offsets = (gather(nodes.points, neighbours) - nodes.points[:, :, None]) / NODE_REACH
-        features = F.normalize(nodes.mean.float(), dim=-1)
-        return F.normalize(self.encoder(features, offsets, neighbours, gather(nodes.valid, neighbours)), dim=-1)
+    def encode(self, a: Nodes, b: Nodes) -> tuple[Tensor, ...]:
+        """Each side's unit features (P, N, D) of its nodes among their nearest neighbours."""
+        if a.valid.shape != b.valid.shape:
+            return tuple(self._encode(side.points, side.valid, side.mean) for side in (a, b))
+        return self._encode(*map(torch.cat, ((a.points, b.points), (a.valid, b.valid), (a.mean, b.mean)))).chunk(2)
+
+    def _encode(self, points: Tensor, valid: Tensor, descriptors: Tensor) -> Tensor:
+        neighbours = nearest(points, points, valid, NODE_NEIGHBOURS)
+        offsets = (gather(points, neighbours) - points[:, :, None]) / NODE_REACH
+        features = F.normalize(descriptors.float(), dim=-1)
+        return F.normalize(self.encoder(features, offsets, neighbours, gather(valid, neighbours)), dim=-1)
 
     def classify(
         self, a: Nodes, b: Nodes, encoded_a: Tensor, encoded_b: Tensor, candidates: Candidates
-    ) -> list[Tensor]:
-        """Each layer's logits (P, C) that a candidate is right."""
+    ) -> Iterator[Tensor]:
+        """Each layer's logits (P, C) that a candidate is right, computed when asked for."""
         graph, positions = candidates.graph, candidates.positions
         cosine = (gather(encoded_a, graph.index_a) * gather(encoded_b, graph.index_b)).sum(-1)
         scores = [gather(a.scores, graph.index_a).sigmoid(), gather(b.scores, graph.index_b).sigmoid()]
@@ -86,7 +93,7 @@ class Scgm(nn.Module):
         centred = torch.stack([best - 14, candidates.logits - context - 14, context - 2], -1) / 3
         cues = torch.cat([centred, candidates.log_odds / 2 + 1, torch.stack([8 * cosine - 5, *scores], -1)], -1)
         cues = cues * graph.valid[..., None]
-        x, belief, logits = cues[..., :0], candidates.probability.sqrt(), []
+        x, belief = cues[..., :0], candidates.probability.sqrt()
         for share, affinity, layer, classifier in zip(
             ANCHOR_SHARES, self.affinities, self.layers, self.classifiers, strict=True
         ):
@@ -94,13 +101,23 @@ class Scgm(nn.Module):
                 graph = _join_to_anchors(graph, positions, belief, share)
             node, edge = measure(graph, positions, belief)
             x = layer(torch.cat([x, cues, node], -1), graph, 2 * affinity(edge))
-            logits.append(classifier(x)[..., 0])
-            belief = logits[-1].detach().clamp_min(-12).sigmoid() * graph.valid
-        return logits
+            logits = classifier(x)[..., 0]
+            yield logits
+            belief = logits.detach().clamp_min(-12).sigmoid() * graph.valid
 
     def forward(self, a: Nodes, b: Nodes, candidates: Candidates) -> Tensor:
-        """The probability (P, C) that each candidate is right."""
-        return self.classify(a, b, self.encode(a), self.encode(b), candidates)[-1].sigmoid()
+        """The probability (P, C) that each candidate is right. A pair that a layer finds easy skips the later ones."""
+        valid = candidates.graph.valid
+        belief, settled = torch.zeros_like(candidates.logits), torch.zeros_like(valid[:, :1])
+        for logits in self.classify(a, b, *self.encode(a, b), candidates):
+            belief = torch.where(settled, belief, logits.sigmoid() * valid)
+            total = belief.sum(1, keepdim=True)
+            settled = settled | (
+                (total > EASY * a.valid.shape[1]) & (belief.square().sum(1, keepdim=True) > DECIDED * total)
+            )
+            if settled.is_cpu and settled.all():  # a GPU would lose more by waiting for the answer
+                break
+        return belief
 
 
 def _join_to_anchors(graph: AssociationGraph, positions: Tensor, belief: Tensor, share: float) -> AssociationGraph:

@@ -94,7 +94,7 @@ def _thinned(example: Example, rate: float) -> Example:
 def scgm_losses(scgm: Scgm, projection: nn.Module, example: Example) -> dict[str, Tensor]:
     """The two terms of SCGM's Eq. 12. Every layer's prediction enters the matching loss."""
     a, b, candidates, labels, known = example
-    graph, encoded = candidates.graph, (scgm.encode(a), scgm.encode(b))
+    graph, encoded = candidates.graph, scgm.encode(a, b)
     counted = known & graph.valid
     matches = (labels * counted).sum().clamp_min(1)
     *early, last = (

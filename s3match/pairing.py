@@ -11,7 +11,7 @@ from torch import Tensor
 from s3match.coordinates import transform
 from s3match.features import View
 from s3match.graph.association import gather
-from s3match.graph.construction import Candidates, Nodes, find_candidates, one_to_one
+from s3match.graph.construction import Candidates, Nodes, find_candidates, mutual_neighbours
 from s3match.graph.scgm import Scgm
 from s3match.graph.seeds import Seeds, choose, confirm, spectral_scores
 from s3match.network.attention import read_attended
@@ -21,7 +21,7 @@ from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
 MOST_SUPPRESSION = 1.5  # of a score logit; a strong keypoint outlives a mistake of attention
 USUAL_CONTEXT = 3.0  # what context descriptors add to the logit of a typical match
 SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
-THRESHOLDS = {"scgm": 0.12, "spectral": 0.3, "nearest": 0.0}  # of each solver's scores
+THRESHOLDS = {"scgm": 0.12, "spectral": 0.3}  # of each solver's scores
 BELIEVED = 14.0  # the strength that is enough to grow from; under it, the spectral solver is asked too
 CONVINCING = 50.0  # the strength that the spectral solver then needs, as it is more easily fooled
 Batch = TypeVar("Batch", Nodes, Seeds)
@@ -88,14 +88,11 @@ def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:
     return Nodes(*(gather(values, index) for values in nodes)), index
 
 
-def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates, solver: str) -> Seeds:
-    if solver == "nearest":
-        graph = candidates.graph
-        mutual = one_to_one(graph.index_a, graph.index_b, candidates.logits, graph.n_a, graph.n_b)
-        index_a, index_b, scores = choose(graph, candidates.probability * mutual, THRESHOLDS[solver])
-        return Seeds(
-            index_a, index_b, scores, torch.eye(2, dtype=scores.dtype, device=scores.device).expand(*scores.shape, 2, 2)
-        )
+def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates | None, solver: str) -> Seeds:
+    if candidates is None:
+        index_a, index_b, scores = mutual_neighbours(a, b)
+        identity = torch.eye(2, dtype=scores.dtype, device=scores.device)
+        return Seeds(index_a, index_b, scores, identity.expand(*scores.shape, 2, 2))
     scores = scgm(a, b, candidates) if scgm and solver == "scgm" else spectral_scores(candidates)
     return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]), rate=solver == "spectral")
 
@@ -130,7 +127,7 @@ def _match_pools(
         a, b = (
             side._replace(context=side.mean.new_full((*side.valid.shape, 1), USUAL_CONTEXT**0.5)) for side in (a, b)
         )
-    candidates = find_candidates(a, b)
+    candidates = None if solver == "nearest" else find_candidates(a, b)
 
     def outcomes(name: str) -> list[Pass]:
         seeds = _solve(scgm, a, b, candidates, name)

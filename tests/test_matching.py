@@ -84,6 +84,15 @@ def test_a_real_pair_agrees_with_its_true_disparity(assets, preset, solver):
     assert np.all(np.diff(matches.scores) <= 0) and 0 < matches.scores[-1] <= matches.scores[0] <= 1
 
 
+def test_the_nearest_solver_gives_the_mutual_neighbours_of_the_descriptors(photos):
+    matcher = s3match.Matcher(device="cpu", max_keypoints=500, attention=False)
+    a, b = matcher.extract(photos["a"]), matcher.extract(photos["b"])
+    products = a.descriptors @ b.descriptors.T
+    mutual = set(map(tuple, np.argwhere((products == products.max(0)) & (products == products.max(1)[:, None]))))
+    found = set(map(tuple, matcher.match(a, b, solver="nearest").indices))
+    assert len(mutual) > 200 and len(found ^ mutual) < 0.03 * len(mutual)
+
+
 def test_indices_name_the_keypoints_that_points_refine(matcher, photos):
     a, b = matcher.extract(photos["a"]), matcher.extract(photos["b"])
     matches = matcher.match(a, b)

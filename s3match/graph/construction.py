@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from s3match.graph.association import AssociationGraph, gather
@@ -48,11 +49,27 @@ def _log_share(logits: Tensor, node: Tensor, nodes: int) -> Tensor:
     )
 
 
+def _partners(a: Nodes, b: Nodes) -> list[tuple[Tensor, Tensor]]:
+    key_a, key_b = (torch.cat([side.mean, side.context], -1).mul_(side.valid[..., None]) for side in (a, b))
+    return most_similar(key_a, key_b, PARTNERS)
+
+
+def mutual_neighbours(a: Nodes, b: Nodes) -> tuple[Tensor, Tensor, Tensor]:
+    """Each node of a (P, N), its best partner, and their dual softmax, which is zero unless the choice is mutual."""
+    (logits_a, partners_a), (logits_b, partners_b) = _partners(a, b)
+    index_b = partners_a[..., 0]
+    index_a = torch.arange(index_b.shape[1], device=index_b.device).expand_as(index_b)
+    share_a, share_b = (
+        F.pad(logits, (0, 1), value=NO_MATCH_LOGIT).softmax(2)[..., 0] for logits in (logits_a, logits_b)
+    )
+    mutual = (gather(partners_b[..., 0], index_b) == index_a) & a.valid & gather(b.valid, index_b)
+    return index_a, index_b, share_a * gather(share_b, index_b) * mutual
+
+
 def find_candidates(a: Nodes, b: Nodes) -> Candidates:
     """Each node's best partners, both ways, ranked by dual softmax and joined to the nearest in both images."""
     (pairs, n_a), n_b, device = a.valid.shape, b.valid.shape[1], a.valid.device
-    key_a, key_b = (torch.cat([side.mean, side.context], -1).mul_(side.valid[..., None]) for side in (a, b))
-    (logits_a, partners_a), (logits_b, partners_b) = most_similar(key_a, key_b, PARTNERS)
+    (logits_a, partners_a), (logits_b, partners_b) = _partners(a, b)
     from_a = torch.arange(n_a, device=device)[:, None] * n_b + partners_a
     from_b = torch.arange(n_b, device=device)[:, None] + partners_b * n_b
     codes, order = torch.cat([from_a.flatten(1), from_b.flatten(1)], 1).sort()

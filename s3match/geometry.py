@@ -6,6 +6,8 @@ import numpy as np
 import poselib
 from numpy.typing import ArrayLike
 
+SAMPLES = (300, 5000)  # the fewest and the most that RANSAC draws
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -22,10 +24,10 @@ class Pose:
     inliers: np.ndarray  # (K,) bool
 
 
-def _options(name: str, threshold: float) -> dict[str, float]:
+def _options(name: str, threshold: float, samples: tuple[int, int] = SAMPLES) -> dict[str, float]:
     if not 0 < threshold < np.inf:
         raise ValueError(f"the threshold must be a positive number of px, not {threshold!r}")
-    return {name: float(threshold), "min_iterations": 300, "max_iterations": 5000}
+    return {name: float(threshold), "min_iterations": samples[0], "max_iterations": samples[1]}
 
 
 def _model(matrix: np.ndarray, info: dict, sample: int, points: np.ndarray, threshold: float) -> Model | None:
@@ -44,8 +46,10 @@ def homography(points_a: np.ndarray, points_b: np.ndarray, threshold: float) -> 
     return _model(matrix / (matrix[2, 2] or 1), info, 4, points_a, threshold)
 
 
-def fundamental(points_a: np.ndarray, points_b: np.ndarray, threshold: float) -> Model | None:
-    options = _options("max_epipolar_error", threshold)
+def fundamental(
+    points_a: np.ndarray, points_b: np.ndarray, threshold: float, samples: tuple[int, int] = SAMPLES
+) -> Model | None:
+    options = _options("max_epipolar_error", threshold, samples)
     if len(points_a) <= 7:
         return None
     matrix, info = poselib.estimate_fundamental(points_a.astype(float), points_b.astype(float), options)

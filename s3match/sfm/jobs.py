@@ -10,11 +10,11 @@ from typing import Any
 
 import cv2
 import numpy as np
-import poselib
 import torch
 
 from s3match.decoding import ImageError
 from s3match.features import Features
+from s3match.geometry import fundamental
 from s3match.images import read_rgb
 from s3match.matcher import Matcher
 from s3match.matches import Matches
@@ -26,6 +26,7 @@ from s3match.storage import load_tensors, save_tensors
 FORMAT = 1
 MIN_INLIERS = 20  # of a pair that is believed
 MIN_INLIER_SHARE, PLENTY = 0.75, 200  # wrong matches come in patches, half of which fit some geometry
+SAMPLES = (50, 1000)  # of RANSAC; few, as only pairs rich in inliers can pass
 EPIPOLAR_ERROR = 3.0  # px at the usual size; it leaves room for lens distortion
 THUMBNAIL_SIZE = 480  # px
 _loading = threading.Lock()
@@ -124,11 +125,7 @@ def match(recipe: Recipe, key: str, a: Photo, b: Photo, retry: bool) -> None:
 
 
 def _verified(matches: Matches, pixel: float) -> np.ndarray:
-    """Which matches (K,) fit one epipolar geometry; none if too few do. Only pairs rich in inliers can pass, so
-    fewer samples do than in `Matches.fundamental`."""
-    inliers = np.zeros(len(matches), bool)
-    if len(matches) >= MIN_INLIERS:
-        options = {"max_epipolar_error": EPIPOLAR_ERROR * pixel, "min_iterations": 50, "max_iterations": 1000}
-        _, info = poselib.estimate_fundamental(matches.points_a.astype(float), matches.points_b.astype(float), options)
-        inliers = np.array(info["inliers"], bool)
+    """Which matches (K,) fit one epipolar geometry; none if too few do."""
+    model = fundamental(matches.points_a, matches.points_b, EPIPOLAR_ERROR * pixel, SAMPLES)
+    inliers = np.zeros(len(matches), bool) if model is None else model.inliers
     return inliers & (inliers.sum() >= np.clip(MIN_INLIER_SHARE * len(matches), MIN_INLIERS, PLENTY))

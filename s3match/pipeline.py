@@ -21,6 +21,7 @@ from s3match.settings import Settings
 HINT = 6.0  # enough to align the views and look again
 FAIR = 0.035  # of the keypoints: enough not to search past the first round
 SURE = 0.07  # of the keypoints: enough not to search
+THOROUGH = 0.1  # of the keypoints: enough to end the deepest search on repeated structure
 AMPLE = 0.15  # of the keypoints: enough not to align
 CERTAIN = 0.2  # of the keypoints: enough not to check for a turn
 RICH = 0.28  # of the keypoints: enough not to look for a second surface
@@ -111,8 +112,10 @@ class Pipeline:
 
         count = self.settings.graph_keypoints
         for depth, warps in enumerate(alignment.hypotheses(self.settings.search)):
-            doubtful = depth == 0 and best.strength < CERTAIN * count and distinctiveness(best) < REPEATED
-            enough = best.strength >= (FAIR if depth else SURE) * max(count, alignment.PROBE_KEYPOINTS)
+            repeated = best.strength < CERTAIN * count and distinctiveness(best) < REPEATED
+            doubtful, thorough = repeated and depth == 0, repeated and self.settings.search > 1
+            share = THOROUGH if thorough else FAIR if depth else SURE
+            enough = best.strength >= share * max(count, alignment.PROBE_KEYPOINTS)
             fell_back = self.scgm is not None and solver == "auto" and best.solver == "spectral"
             if enough and not fell_back and not (doubtful and alignment.looks_turned(self.network, a, b)):
                 break

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 RADIUS = 3  # px, of non-maximum suppression, and of the border that holds no keypoints
-PEAK_SHARPNESS = 2.0  # of the soft-argmax, so that the flanks of a peak pull it less
 SUPPRESSED = -1e4  # the logit of a place that cannot be a keypoint
 
 
@@ -46,4 +45,4 @@ def detect(logits: Tensor, count: int, mask: Tensor | None = None) -> tuple[Tens
     index = where.flatten(1).gather(1, cell)
     pixels = torch.stack([index % inner.shape[2], index // inner.shape[2]], -1) + RADIUS
     offsets = window_offsets(1, logits.device)
-    return pixels + (PEAK_SHARPNESS * windows(logits, pixels, offsets)).softmax(-1) @ offsets.float(), best
+    return pixels + windows(logits, pixels, offsets).softmax(-1) @ offsets.float(), best

@@ -122,6 +122,18 @@ def test_adding_to_a_database_keeps_every_row(warm, tmp_path):
     assert len(grown["two_view_geometries"]) == 1 + 6
 
 
+def test_stored_keypoints_in_a_partly_different_order_get_no_new_matches(warm, tmp_path):
+    images, out = warm
+    s3match.export(images, out, **QUICK)
+    theirs = shutil.copy(out / "database.db", tmp_path / "theirs.db")
+    with pycolmap.Database.open(theirs) as database:
+        image = database.read_image_with_name("0.jpg").image_id
+        keypoints = database.read_keypoints(image)
+        keypoints[-20:] = keypoints[-20:][::-1]
+        database.update_keypoints(image, keypoints)
+    assert list(s3match.export(images, out, database=theirs, **QUICK).skipped) == ["0.jpg"]
+
+
 @pytest.mark.skipif(not shutil.which("colmap"), reason="needs the colmap program")
 def test_the_colmap_program_still_maps_its_own_database(warm, tmp_path):
     images, out = warm

@@ -16,6 +16,7 @@ from s3match.sfm.tracks import Pair, Scene
 GEOMETRY_SAMPLE = 100  # matches; they are verified already, so a few tell the pair's matrices and kind
 GEOMETRY_TRIALS = 200
 SAME_KEYPOINT = 2.0  # px at the usual size: the median move by refinement over other pairs stays below it
+OTHER_KEYPOINT = 32.0  # px; one such move means another order, as from another processor, and so other indices
 _TABLES = ("cameras", "rigs", "frames", "frame_data", "images", "keypoints", "matches", "two_view_geometries")
 
 Geometries = dict[Pair, pycolmap.TwoViewGeometry]
@@ -155,7 +156,8 @@ def _columns(database: sqlite3.Connection, table: str) -> list[str]:
 def _are_same(stored: np.ndarray, keypoints: np.ndarray, photo: Photo) -> bool:
     if stored.shape != keypoints.shape:
         return False
-    return not len(stored) or np.median(np.linalg.norm(stored - keypoints, axis=1)) < SAME_KEYPOINT * photo.pixel
+    moves = np.linalg.norm(stored - keypoints, axis=1) / photo.pixel
+    return not len(stored) or (np.median(moves) < SAME_KEYPOINT and moves.max() < OTHER_KEYPOINT)
 
 
 def _add_camera(database: pycolmap.Database, camera: pycolmap.Camera) -> tuple[int, int]:

@@ -35,6 +35,7 @@ STAGES = {
     "SCGM": ("scgm",),
     "Seeds and growth": ("seeds", "growth", "surfaces", "pipeline"),
     "Refinement": ("finishing", "refinement"),
+    "Verification": ("verification",),
 }
 STAGE_OF = {module: stage for stage, modules in STAGES.items() for module in modules}
 LOOKUPS = ("index", "index_select", "gather", "embedding_bag", "grid_sampler")  # these read only what they return

@@ -22,8 +22,8 @@ from s3match.warping import resize
 MIN_CORRELATION = 0.65
 LONGEST_MOVE = 4.0  # px of the image that refinement sees
 ONE_STEP = 1.5  # the ratio of the finest pixels to the network's, under which refinement starts on them
-# The slope and offset of a score's logit. A fit to held-out scenes gives an offset of 2.35, but its epipolar test passes
-# some wrong matches.
+# The slope and offset of a score's logit. A fit to held-out scenes gives an offset of 2.35, but its epipolar test
+# passes some wrong matches.
 CALIBRATION = (0.75, 2.0)
 
 

@@ -7,7 +7,7 @@ the others' order or their epipolar geometry. A moving object does so too, but i
 import torch
 from torch import Tensor
 
-from s3match.geometry import fundamental
+from s3match.geometry import SAMPLES, fundamental
 from s3match.graph.association import gather
 from s3match.graph.clusters import cluster_sum, find_clusters
 from s3match.graph.epipolar import epipolar_distance
@@ -22,6 +22,7 @@ CROSSED = 0.1  # the share of other matches that a cluster may cross
 CONTESTED = 0.15  # the share of matches in crossed clusters, from which RANSAC decides between the sides
 TIGHT = 0.5  # px, RANSAC's threshold; a looser one fits both sides
 STRAY = 2.5  # px from the common epipolar geometry, or five times the median if that is more
+MIXED, FEW_SAMPLES = 0.04, (30, 100)  # the share of strays from which the fit may mix two motions, and RANSAC starts it
 LONE = 3.0  # times its neighbours' median distance; under it, a sure match is taken to be off by lens distortion
 SURE = 0.9  # the score of such a match
 OWN_LOOK, SMALLEST_OBJECT = 0.7, 8  # the share of a moving object's matches that stand out, and their least number
@@ -43,8 +44,9 @@ def verify(found: Pass, matches: Seeds, positions: Tensor) -> Tensor:
         belief = belief * over_cluster(_inliers(positions, counted))
         crossed = over_cluster(crossings(positions, typical, belief)) > CROSSED
 
-    distance = epipolar_distance(positions, (belief * ~crossed).square(), rounds=6)
-    stray = distance > (5 * distance.where(counted, torch.nan).nanmedian()).clamp_min(STRAY)
+    distance, stray = _strays(positions, belief * ~crossed, counted)
+    if (scores * (stray & ~crossed)).sum() > MIXED * scores.sum():
+        distance, stray = _strays(positions, belief * _inliers(positions, counted & ~crossed, FEW_SAMPLES), counted)
     lone = distance > LONE * gather(distance, neighbours).median(2).values
     suspect = (crossed | (over_cluster(stray) > 0.5)) & counted
     own_look = suspect.masked_scatter(suspect, stands_out(found, *(index[suspect[0]] for index in matches[:2])))
@@ -52,7 +54,13 @@ def verify(found: Pass, matches: Seeds, positions: Tensor) -> Tensor:
     return torch.where(suspect, moving, ~stray | ((scores > SURE) & ~lone))[0]
 
 
-def _inliers(positions: Tensor, counted: Tensor) -> Tensor:
+def _strays(positions: Tensor, belief: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+    """Each match's distance from the common epipolar geometry, and whether that is too far."""
+    distance = epipolar_distance(positions, belief.square(), rounds=6)
+    return distance, distance > (5 * distance.where(counted, torch.nan).nanmedian()).clamp_min(STRAY)
+
+
+def _inliers(positions: Tensor, counted: Tensor, samples: tuple[int, int] = SAMPLES) -> Tensor:
     points = positions[counted].numpy(force=True)
-    model = fundamental(points[:, :2], points[:, 2:], TIGHT)
+    model = fundamental(points[:, :2], points[:, 2:], TIGHT, samples)
     return counted if model is None else counted.masked_scatter(counted, counted.new_tensor(model.inliers))

@@ -89,6 +89,7 @@ def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:
 
 
 def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates | None, solver: str) -> Seeds:
+    """The nearest solver takes no candidates."""
     if candidates is None:
         index_a, index_b, scores = mutual_neighbours(a, b)
         identity = torch.eye(2, dtype=scores.dtype, device=scores.device)

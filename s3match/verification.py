@@ -22,7 +22,8 @@ CROSSED = 0.1  # the share of other matches that a cluster may cross
 CONTESTED = 0.15  # the share of matches in crossed clusters, from which RANSAC decides between the sides
 TIGHT = 0.5  # px, RANSAC's threshold; a looser one fits both sides
 STRAY = 2.5  # px from the common epipolar geometry, or five times the median if that is more
-MIXED, FEW_SAMPLES = 0.04, (30, 100)  # the share of strays from which the fit may mix two motions, and RANSAC starts it
+MIXED = 0.04  # the share of strays from which the fit may be wrong, and RANSAC starts it again
+LOOSE, FEW_SAMPLES = 1.5, (100, 300)  # of that RANSAC; px
 LONE = 3.0  # times its neighbours' median distance; under it, a sure match is taken to be off by lens distortion
 SURE = 0.9  # the score of such a match
 OWN_LOOK, SMALLEST_OBJECT = 0.7, 8  # the share of a moving object's matches that stand out, and their least number
@@ -41,12 +42,14 @@ def verify(found: Pass, matches: Seeds, positions: Tensor) -> Tensor:
     typical, belief = linear.median(1).values, scores * (size / size.amax().clamp_min(1)).sqrt()
     crossed = over_cluster(crossings(positions, typical, belief)) > CROSSED
     if (scores * crossed).sum() > CONTESTED * scores.sum():
-        belief = belief * over_cluster(_inliers(positions, counted))
+        belief = belief * over_cluster(_inliers(positions, counted, TIGHT, SAMPLES))
         crossed = over_cluster(crossings(positions, typical, belief)) > CROSSED
 
     distance, stray = _strays(positions, belief * ~crossed, counted)
     if (scores * (stray & ~crossed)).sum() > MIXED * scores.sum():
-        distance, stray = _strays(positions, belief * _inliers(positions, counted & ~crossed, FEW_SAMPLES), counted)
+        # All inliers count alike: a small second surface may be all that fixes the geometry beside a plane.
+        inliers = _inliers(positions, counted & ~crossed, LOOSE, FEW_SAMPLES)
+        distance, stray = _strays(positions, inliers.to(scores.dtype), counted)
     lone = distance > LONE * gather(distance, neighbours).median(2).values
     suspect = (crossed | (over_cluster(stray) > 0.5)) & counted
     own_look = suspect.masked_scatter(suspect, stands_out(found, *(index[suspect[0]] for index in matches[:2])))
@@ -60,7 +63,7 @@ def _strays(positions: Tensor, belief: Tensor, counted: Tensor) -> tuple[Tensor,
     return distance, distance > (5 * distance.where(counted, torch.nan).nanmedian()).clamp_min(STRAY)
 
 
-def _inliers(positions: Tensor, counted: Tensor, samples: tuple[int, int] = SAMPLES) -> Tensor:
+def _inliers(positions: Tensor, counted: Tensor, threshold: float, samples: tuple[int, int]) -> Tensor:
     points = positions[counted].numpy(force=True)
-    model = fundamental(points[:, :2], points[:, 2:], TIGHT, samples)
+    model = fundamental(points[:, :2], points[:, 2:], threshold, samples)
     return counted if model is None else counted.masked_scatter(counted, counted.new_tensor(model.inliers))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FAR = 1e12  # px²
-GROUPS = 8
+GROUPS = 8  # in the search of descriptors
 
 
 def _products(keys: Tensor, queries: Tensor, mask: int) -> Iterator[Tensor]:
@@ -52,9 +52,7 @@ def nearest(queries: Tensor, points: Tensor, valid: Tensor, k: int) -> Tensor:
     padding = F.pad(keys.new_zeros(len(keys), -count % k, keys.shape[2] - 1), (0, 1), value=2 * FAR)
     keys = torch.cat([keys, padding], 1)
     queries = F.pad(torch.cat([queries, queries.square().sum(-1, keepdim=True)], -1), (0, 1), value=1.0)
-    index, mask = (
-        torch.arange(keys.shape[1], dtype=torch.int32, device=keys.device)[:, None],
-        _index_mask(keys.shape[1]),
-    )
+    index = torch.arange(keys.shape[1], dtype=torch.int32, device=keys.device)[:, None]
+    mask = _index_mask(keys.shape[1])
     best = [block.bitwise_or_(index).unflatten(1, (-1, k)).amin(1) for block in _products(keys, queries, mask)]
     return torch.cat(best, 2).bitwise_and_(mask).clamp_max_(count - 1).mT.long(memory_format=torch.contiguous_format)

@@ -111,10 +111,8 @@ class Scgm(nn.Module):
         belief, settled = torch.zeros_like(candidates.logits), torch.zeros_like(valid[:, :1])
         for logits in self.classify(a, b, *self.encode(a, b), candidates):
             belief = torch.where(settled, belief, logits.sigmoid() * valid)
-            total = belief.sum(1, keepdim=True)
-            settled = settled | (
-                (total > EASY * a.valid.shape[1]) & (belief.square().sum(1, keepdim=True) > DECIDED * total)
-            )
+            total, squares = belief.sum(1, keepdim=True), belief.square().sum(1, keepdim=True)
+            settled = settled | ((total > EASY * a.valid.shape[1]) & (squares > DECIDED * total))
             if settled.is_cpu and settled.all():  # a GPU would lose more by waiting for the answer
                 break
         return belief

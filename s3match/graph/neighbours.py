@@ -55,4 +55,4 @@ def nearest(queries: Tensor, points: Tensor, valid: Tensor, k: int) -> Tensor:
     index = torch.arange(keys.shape[1], dtype=torch.int32, device=keys.device)[:, None]
     mask = _index_mask(keys.shape[1])
     best = [block.bitwise_or_(index).unflatten(1, (-1, k)).amin(1) for block in _products(keys, queries, mask)]
-    return torch.cat(best, 2).bitwise_and_(mask).clamp_max_(count - 1).mT.long(memory_format=torch.contiguous_format)
+    return torch.cat(best, 2).bitwise_and_(mask).clamp_max_(count - 1).mT.contiguous().long()

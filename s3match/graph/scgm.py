@@ -68,11 +68,12 @@ class Scgm(nn.Module):
             nn.Sequential(nn.Linear(CHANNELS + 1, CHANNELS), nn.ReLU(), nn.Linear(CHANNELS, 1)) for _ in inputs
         )
 
-    def encode(self, a: Nodes, b: Nodes) -> tuple[Tensor, ...]:
+    def encode(self, a: Nodes, b: Nodes) -> tuple[Tensor, Tensor]:
         """Each side's unit features (P, N, D) of its nodes among their nearest neighbours."""
         if a.valid.shape != b.valid.shape:
-            return tuple(self._encode(side.points, side.valid, side.mean) for side in (a, b))
-        return self._encode(*map(torch.cat, ((a.points, b.points), (a.valid, b.valid), (a.mean, b.mean)))).chunk(2)
+            return self._encode(a.points, a.valid, a.mean), self._encode(b.points, b.valid, b.mean)
+        both = self._encode(*map(torch.cat, ((a.points, b.points), (a.valid, b.valid), (a.mean, b.mean))))
+        return both[: len(a.valid)], both[len(a.valid) :]
 
     def _encode(self, points: Tensor, valid: Tensor, descriptors: Tensor) -> Tensor:
         neighbours = nearest(points, points, valid, NODE_NEIGHBOURS)

@@ -10,6 +10,7 @@ from torch import Tensor
 from s3match.geometry import SAMPLES, fundamental
 from s3match.graph.association import gather
 from s3match.graph.clusters import cluster_sum, find_clusters
+from s3match.graph.edges import inverse
 from s3match.graph.epipolar import epipolar_distance
 from s3match.graph.neighbours import nearest
 from s3match.graph.order import crossings
@@ -26,6 +27,7 @@ MIXED = 0.04  # the share of strays from which the fit may be wrong, and RANSAC 
 LOOSE, FEW_SAMPLES = 1.5, (100, 300)  # of that RANSAC; px
 LONE = 3.0  # times its neighbours' median distance; under it, a sure match is taken to be off by lens distortion
 SURE = 0.9  # the score of such a match
+TURNED = 40.0  # degrees from the typical map
 OWN_LOOK, SMALLEST_OBJECT = 0.7, 8  # the share of a moving object's matches that stand out, and their least number
 
 
@@ -53,8 +55,14 @@ def verify(found: Pass, matches: Seeds, positions: Tensor) -> Tensor:
     lone = distance > LONE * gather(distance, neighbours).median(2).values
     suspect = (crossed | (over_cluster(stray) > 0.5)) & counted
     own_look = suspect.masked_scatter(suspect, stands_out(found, *(index[suspect[0]] for index in matches[:2])))
+    # Copies share their orientation, and a turned surface was matched in another view than the pass's descriptors.
+    own_look |= _turn(linear @ inverse(typical)[:, None]).abs() > TURNED
     moving = (over_cluster(own_look) > OWN_LOOK) & (size >= SMALLEST_OBJECT)
     return torch.where(suspect, moving, ~stray | ((scores > SURE) & ~lone))[0]
+
+
+def _turn(linear: Tensor) -> Tensor:
+    return torch.atan2(linear[..., 1, 0] - linear[..., 0, 1], linear[..., 0, 0] + linear[..., 1, 1]).rad2deg()
 
 
 def _strays(positions: Tensor, belief: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:

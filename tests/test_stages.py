@@ -77,12 +77,13 @@ def test_neighbour_search_finds_the_nearest_valid_point(seed, count, k):
     assert torch.allclose(distances.gather(2, nearest(queries, points, valid, k)).amin(2), distances.amin(2), atol=0.1)
 
 
-@given(seeds, st.sampled_from([(64, 64), (64, 128), (1216, 320)]))
-def test_descriptor_search_finds_the_largest_product_both_ways(seed, counts):
-    a, b = (torch.randn(2, count, 16, generator=generator(seed + side)) / 2 for side, count in enumerate(counts))
+@given(seeds, st.sampled_from([(64, 64, 1), (64, 128, 0.5), (1216, 320, 0.25)]))
+def test_descriptor_search_finds_the_largest_product_both_ways(seed, case):
+    *counts, scale = case  # a longer index leaves a product fewer bits
+    a, b = (torch.randn(2, count, 16, generator=generator(seed + side)) * scale for side, count in enumerate(counts))
     for (values, indices), products in zip(most_similar(a, b, 2), (a @ b.mT, b @ a.mT), strict=True):
-        assert torch.allclose(products.gather(2, indices), values, atol=1e-3, rtol=3e-4)
-        assert torch.allclose(values[..., 0], products.amax(2), atol=1e-3, rtol=3e-4)
+        assert torch.allclose(products.gather(2, indices), values, atol=1e-3)
+        assert torch.allclose(values[..., 0], products.amax(2), atol=1e-3)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5), st.integers(0, 3)), min_size=1, max_size=20))

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from s3match.coordinates import rotation
+from s3match.coordinates import rotation, turn_of
 from s3match.extraction import redescribe
 from s3match.features import Features, View
 from s3match.graph.construction import find_candidates
@@ -93,7 +93,7 @@ def typical_map(found: Pass) -> np.ndarray:
 
 def is_aligned(linear: np.ndarray) -> bool:
     larger, smaller = np.linalg.svd(linear, compute_uv=False)
-    turn = np.degrees(np.arctan2(linear[1, 0] - linear[0, 1], linear.trace()))
+    turn = turn_of(torch.from_numpy(linear)).item()
     return bool(
         abs(turn) < MOST_TURN and larger < MOST_STRETCH * smaller and 1 / MOST_ZOOM**2 < larger * smaller < MOST_ZOOM**2
     )

@@ -33,6 +33,11 @@ def rotation(degrees: float) -> np.ndarray:
     return np.array([[cosine, -sine], [sine, cosine]])
 
 
+def turn_of(linear: Tensor) -> Tensor:
+    """The degrees of the rotation nearest to each map (..., 2, 2)."""
+    return torch.atan2(linear[..., 1, 0] - linear[..., 0, 1], linear[..., 0, 0] + linear[..., 1, 1]).rad2deg()
+
+
 def to_stored(points: np.ndarray, orientation: int, width: int, height: int) -> np.ndarray:
     """Upright `points` (N, 2) in the frame of a file's stored pixels, given their size and EXIF orientation."""
     if orientation >= 5:

@@ -7,6 +7,7 @@ the others' order or their epipolar geometry. A moving object does so too, but i
 import torch
 from torch import Tensor
 
+from s3match.coordinates import turn_of
 from s3match.geometry import SAMPLES, fundamental
 from s3match.graph.association import gather
 from s3match.graph.clusters import cluster_sum, find_clusters
@@ -56,13 +57,9 @@ def verify(found: Pass, matches: Seeds, positions: Tensor) -> Tensor:
     suspect = (crossed | (over_cluster(stray) > 0.5)) & counted
     own_look = suspect.masked_scatter(suspect, stands_out(found, *(index[suspect[0]] for index in matches[:2])))
     # Copies share their orientation, and a turned surface was matched in another view than the pass's descriptors.
-    own_look |= _turn(linear @ inverse(typical)[:, None]).abs() > TURNED
+    own_look |= turn_of(linear @ inverse(typical)[:, None]).abs() > TURNED
     moving = (over_cluster(own_look) > OWN_LOOK) & (size >= SMALLEST_OBJECT)
     return torch.where(suspect, moving, ~stray | ((scores > SURE) & ~lone))[0]
-
-
-def _turn(linear: Tensor) -> Tensor:
-    return torch.atan2(linear[..., 1, 0] - linear[..., 0, 1], linear[..., 0, 0] + linear[..., 1, 1]).rad2deg()
 
 
 def _strays(positions: Tensor, belief: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:

@@ -63,7 +63,10 @@ def main(argv: list[str] | None = None) -> None:
     for family in FAMILIES:
         for n in args.nodes:
             results = compare(family, n, max(1, args.total_nodes // n))
-            cells = (f"{100 * accuracy:.1f}%, {1000 * seconds:.1f} ms" for accuracy, seconds in results)
+            cells = (
+                f"{100 * accuracy:.1f}%, {1000 * seconds:.{2 if seconds < 0.01 else 0}f} ms"
+                for accuracy, seconds in results
+            )
             print(f"| {family} | {n} | " + " | ".join(cells) + " |", flush=True)
 
 

@@ -15,6 +15,7 @@ from s3match.graph import solve
 from s3match.graph.affinity import read_affinity
 from s3match.graph.balancing import balance_affinity
 from s3match.graph.eigenvectors import smac, spectral_matching
+from s3match.graph.polishing import evident_matching
 from s3match.graph.rounding import Degrees
 
 METHODS = ["smac", "sm", "ga", "sdp"]
@@ -186,6 +187,38 @@ def test_polishing_undoes_the_blur_of_balancing_on_point_sets():
         for balance in (True, False)
     )
     assert balanced == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_only_an_easy_problem_has_an_evident_answer(form):
+    def evident(affinity):
+        return evident_matching(read_affinity(form(sparse.coo_array(affinity).toarray()), 20, 20), Degrees(20, 20))
+
+    for rng in map(np.random.default_rng, range(10)):
+        easy = point_sets(rng, 20, 0.005)
+        assert easy.accuracy(np.argwhere(evident(easy.affinity))) == 1
+        assert evident(random_graphs(rng, 20, 80, 3).affinity) is None
+        assert evident(1 + rng.random((400, 400)) / 100) is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_ring_is_not_matched_in_pieces(seed):
+    rng, n = np.random.default_rng(seed), 40
+    ends, truth, weights = np.stack([np.arange(n), np.roll(np.arange(n), 1)]), rng.permutation(n), rng.random(n)
+    affinity = np.zeros((n * n, n * n), np.float32)
+    for other in truth[ends], truth[ends[::-1]]:
+        affinity[tuple(ends[:, :, None] * n + other[:, None])] = np.exp(-((weights[:, None] - weights) ** 2))
+    assert solve(affinity + affinity.T, n, n)[:, 1].tolist() == truth.tolist()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_trade_of_partners_improves_a_polished_answer(seed):
+    affinity = point_sets(np.random.default_rng(seed), 12, 0.04).affinity
+    matches = solve(affinity, 12, 12, balance=False)
+    for pair in map(list, itertools.combinations(range(12), 2)):
+        traded = matches.copy()
+        traded[pair, 1] = matches[pair[::-1], 1]
+        assert objective(affinity, traded, 12) <= objective(affinity, matches, 12) * (1 + 1e-4)
 
 
 def test_the_figure_is_written(tmp_path, capsys):

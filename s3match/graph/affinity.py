@@ -5,8 +5,8 @@ Pair (i, i') has index i * n_b + i'. Only the symmetric part of W counts in xᵀ
 
 import sys
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeAlias
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,8 +18,19 @@ AffinityLike: TypeAlias = ArrayLike | sparse.sparray | sparse.spmatrix  # torch 
 MAX_SPARSE_ENTRIES = 100_000_000
 MAX_DENSE_PAIRS = 2**15  # 4 GiB in float32
 DENSE_SHARE = 0.1  # of entries that are nonzero; below it, sparse products are faster
+SMALL_PAIRS = 2**9  # up to which dense products are faster, however few are nonzero
 SAFE_SCALE = 100  # a dense float32 matrix whose peak is within this factor of 1 is not copied
+INFINITY_BITS = 0x7F800000  # in float32
 BLOCK = 2**18  # entries handled at once, so that temporaries stay in cache
+
+
+class Rows(NamedTuple):
+    """What W's rows say of K matches (i, i')."""
+
+    paired: NDArray  # (K, K) their affinities with each other
+    best: NDArray  # (K, K) the most that each could have with the other's node j, over all its partners j'
+    total: float  # of the rows' entries
+    nonzero: int
 
 
 @dataclass(frozen=True)
@@ -32,19 +43,22 @@ class DenseAffinity:
 
     def times(self, scores: NDArray) -> NDArray:
         x = scores.astype(np.float32, copy=False).ravel()
-        few = np.count_nonzero(x) < DENSE_SHARE * len(x)
+        nonzero = (x != 0).nonzero()[0]
+        few = len(nonzero) < DENSE_SHARE * len(x)
         if self.symmetric and not few:
             return ssymv(1, self.matrix.T, x).reshape(scores.shape)  # reads half of the matrix
-        used: slice | NDArray = np.flatnonzero(x) if few else slice(None)
+        used: slice | NDArray = nonzero if few else slice(None)
         product = x[used] @ self.matrix[used]
         if not self.symmetric:
             product = (product + self.matrix[:, used] @ x[used]) / 2
         return product.reshape(scores.shape)
 
-    def row_entries(self, chosen: NDArray) -> tuple[NDArray, NDArray]:
-        """The values and columns of the entries in the rows where the boolean `chosen` is set."""
-        values = self.matrix[chosen]
-        return values, np.broadcast_to(np.arange(len(chosen)), values.shape)
+    def rows(self, pairs: NDArray) -> Rows:
+        """`pairs` (K,) are ascending indices."""
+        values = self.matrix[pairs]
+        # A maximum over the first axis vectorises; over a short last one it does not.
+        best = values.reshape(-1, self.n_b).T.copy().max(0).reshape(-1, self.n_a)[:, pairs // self.n_b]
+        return Rows(values[:, pairs], best, float(values.sum()), int(np.count_nonzero(values != 0)))
 
 
 @dataclass(frozen=True)
@@ -62,9 +76,16 @@ class SparseAffinity:
         x = scores.astype(np.float32, copy=False).ravel()
         return ((self.matrix @ x + self.transposed @ x) / 2).reshape(scores.shape)
 
-    def row_entries(self, chosen: NDArray) -> tuple[NDArray, NDArray]:
+    def rows(self, pairs: NDArray) -> Rows:
+        chosen = np.zeros(self.n_a * self.n_b, bool)
+        chosen[pairs] = True
         entries = np.flatnonzero(chosen[self.matrix.row])
-        return self.matrix.data[entries], self.matrix.col[entries]
+        values, columns = self.matrix.data[entries], self.matrix.col[entries]
+        rows, inside = pairs.searchsorted(self.matrix.row[entries]), chosen[columns]
+        paired, best = (np.zeros((len(pairs), count), np.float32) for count in (len(pairs), self.n_a))
+        np.add.at(paired, (rows[inside], pairs.searchsorted(columns[inside])), values[inside])
+        np.maximum.at(best, (rows, columns // self.n_b), values)
+        return Rows(paired, best[:, pairs // self.n_b], float(values.sum()), int(np.count_nonzero(values)))
 
 
 Affinity = DenseAffinity | SparseAffinity
@@ -87,7 +108,7 @@ def read_affinity(affinity: AffinityLike, n_a: int, n_b: int) -> Affinity:
         rows, columns, values = entries.row, entries.col, entries.data
     elif pairs > MAX_DENSE_PAIRS:
         raise ValueError(f"a dense affinity has a limit of {MAX_DENSE_PAIRS:,} rows, not {pairs:,}; pass a sparse one")
-    elif _is_dense(matrix):
+    elif pairs <= SMALL_PAIRS or nonzero_share(matrix) >= DENSE_SHARE:
         peak = _checked_peak(matrix)
         ready = matrix.dtype == np.float32 and matrix.flags.c_contiguous and 1 / SAFE_SCALE < peak < SAFE_SCALE
         values = matrix if ready else _divided(matrix, peak)
@@ -116,16 +137,22 @@ def _as_matrix(affinity: AffinityLike) -> NDArray | sparse.sparray:
     return sparse.coo_array((tensor.values().numpy(), tuple(tensor.indices().numpy())), shape=tuple(tensor.shape))
 
 
-def _is_dense(matrix: NDArray) -> bool:
-    sample = matrix[:: 1 + len(matrix) // 61]
-    return int(np.count_nonzero(sample != 0)) >= DENSE_SHARE * sample.size
+def nonzero_share(matrix: NDArray) -> float:
+    """Of a large matrix, an estimate from some rows."""
+    sample = matrix if len(matrix) <= SMALL_PAIRS else matrix[:: 1 + len(matrix) // 61]
+    return int(np.count_nonzero(sample != 0)) / sample.size
+
+
+@lru_cache(maxsize=8)
+def _probe(size: int) -> NDArray:
+    return np.random.default_rng(0).standard_normal(size, dtype=np.float32)
 
 
 def _is_symmetric(matrix: NDArray) -> bool:
     # One random probe is several times faster than comparing with the transpose.
-    probe = np.random.default_rng(0).standard_normal(len(matrix), dtype=np.float32)
-    forward, backward = matrix @ probe, probe @ matrix
-    return bool(np.linalg.norm(forward - backward) <= 1e-5 * np.linalg.norm(forward))
+    forward = matrix @ _probe(len(matrix))
+    difference = forward - _probe(len(matrix)) @ matrix
+    return bool(difference @ difference <= 1e-10 * (forward @ forward))
 
 
 def _nonzero(matrix: NDArray) -> NDArray:
@@ -136,6 +163,10 @@ def _nonzero(matrix: NDArray) -> NDArray:
 
 
 def _checked_peak(values: NDArray) -> float:
+    if values.dtype == np.float32:  # one pass: as bits, every fault is above every good value
+        bits = values.view(np.uint32).max(initial=0)
+        if bits < INFINITY_BITS:
+            return float(bits.view(np.float32))
     low, peak = float(values.min(initial=0)), float(values.max(initial=0))
     if np.isnan(peak):
         raise ValueError("affinity contains NaN")

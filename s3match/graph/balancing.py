@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
-from s3match.graph.affinity import BLOCK, DENSE_SHARE, Affinity, DenseAffinity, SparseAffinity
+from s3match.graph.affinity import BLOCK, DENSE_SHARE, Affinity, DenseAffinity, SparseAffinity, nonzero_share
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,7 +61,7 @@ def _balance_dense(affinity: DenseAffinity, rounds: int) -> NDArray:
         rmatvec=lambda weights: (weights.reshape(n_a, 1, 1, n_a) @ w).sum(0),
         dtype=np.float32,
     )
-    rows, columns = _square_weights(s, w.size, rounds)
+    rows, columns = _square_weights(s, nonzero_share(affinity.matrix) * w.size, rounds)
     balanced = np.empty_like(w)
     for node, weights in enumerate(rows.reshape(n_a, n_a)):
         np.multiply(w[node], weights[:, None], out=balanced[node])
@@ -86,7 +86,7 @@ def _balance_sparse(affinity: SparseAffinity, rounds: int) -> sparse.coo_array:
     return sparse.coo_array((balanced, w.coords), shape=w.shape)
 
 
-def _square_weights(s: LinearOperator | sparse.coo_array, entries: int, rounds: int) -> tuple[NDArray, NDArray]:
+def _square_weights(s: LinearOperator | sparse.coo_array, entries: float, rounds: int) -> tuple[NDArray, NDArray]:
     """D and D' once the graph with fewer edges has been given dummy ones, equally like all of the other's.
 
     Rectangular balancing would instead raise every surplus edge, however unlike any it could be matched to.

@@ -12,7 +12,7 @@ from s3match.graph.affinity import Affinity, AffinityLike, read_affinity
 from s3match.graph.balancing import balance_affinity
 from s3match.graph.eigenvectors import optimality_bound, smac, spectral_matching
 from s3match.graph.graduated import graduated_assignment
-from s3match.graph.polishing import polished_matching
+from s3match.graph.polishing import evident_matching, polished_matching
 from s3match.graph.rounding import Degrees, assign
 
 RELAXATIONS: dict[str, Callable[[Affinity, Degrees], NDArray]] = {
@@ -53,8 +53,9 @@ def solve(
     `affinity` is W: non-negative, (n_a * n_b, n_a * n_b), dense or sparse, from NumPy, SciPy or torch. Pair (i, j) has
     index i * n_b + j. `method` is "smac", "sm", "ga" or "sdp". `balance` first weakens the edges that resemble many
     others. `max_degree_a` is the most matches that a node of graph a may have, or None for any number; one of the two
-    limits must be 1. `polish` improves the rounded answer by local search. `return_bound` adds an upper bound on xᵀWx
-    over all matchings, for W as given.
+    limits must be 1. `polish` improves the rounded answer by local search; with "smac", that search goes first, and
+    an evident answer skips the relaxation. `return_bound` adds an upper bound on xᵀWx over all matchings, for W as
+    given.
     """
     degrees = _degrees(n_a, n_b, max_degree_a, max_degree_b)
     if method not in RELAXATIONS:
@@ -66,9 +67,12 @@ def solve(
         matches = np.argwhere(assign(np.zeros((n_a, n_b)), degrees)) if degrees.matches else np.empty((0, 2), np.intp)
         return (matches, 0.0) if return_bound else matches
 
-    weights = balance_affinity(given) if balance else given
-    scores = RELAXATIONS[method](weights, degrees)
-    matches = np.argwhere(polished_matching(given, weights, scores, degrees) if polish else assign(scores, degrees))
+    matching = evident_matching(given, degrees) if polish and method == "smac" else None
+    if matching is None:
+        weights = balance_affinity(given) if balance else given
+        scores = RELAXATIONS[method](weights, degrees)
+        matching = polished_matching(given, weights, scores, degrees) if polish else assign(scores, degrees)
+    matches = np.column_stack((matching > 0).nonzero())
     return (matches, optimality_bound(given, degrees)) if return_bound else matches
 
 

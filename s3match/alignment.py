@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import torch
 
+from s3match.batches import nested
 from s3match.coordinates import rotation, turn_of
 from s3match.extraction import redescribe
 from s3match.features import Features, View
@@ -23,6 +24,7 @@ SLIVER = 0.1  # of a view's area
 IDENTITY = np.eye(2)
 
 Warps = tuple[np.ndarray, np.ndarray]  # (2, 2) each, of the two images' own views
+Views = tuple[View, View]
 
 
 def _tilt(factor: float, degrees: float) -> np.ndarray:
@@ -68,27 +70,27 @@ def probe(network: Network, features: Features, warp: np.ndarray, count: int = P
     return redescribe(network, features, warp * scale, (1.0,), count)
 
 
-def rank(network: Network, pairs: Sequence[tuple[View, View]], least: float = 0.0) -> list[int]:
-    """The pairs of views with at least this promise, the most promising first."""
-    promises, order = promise(find_candidates(*attend(network, pairs, False))).sort(descending=True, stable=True)
-    return order[promises >= least].tolist()
+def promising(network: Network, choices: Sequence[Sequence[Views]], least: float) -> list[list[Views]]:
+    """Of each list of pairs of views, those with at least this promise, the most promising first."""
+    promises = nested(lambda pairs: promise(find_candidates(*attend(network, pairs, False))).tolist(), choices)
+    return [
+        [pairs[index] for index in np.argsort(np.negative(values), kind="stable") if values[index] >= least]
+        for pairs, values in zip(choices, promises, strict=True)
+    ]
 
 
-def looks_turned(network: Network, a: Features, b: Features) -> bool:
+def look_turned(network: Network, pairs: Sequence[tuple[Features, Features]]) -> list[bool]:
     """Whether thumbnails agree better after a quarter or half turn. A symmetric pattern can match well unturned."""
-    thumbnail = probe(network, a, IDENTITY * THUMBNAIL, THUMBNAIL_KEYPOINTS)
-    turned = (probe(network, b, rotation(turn) * THUMBNAIL, THUMBNAIL_KEYPOINTS) for turn in (0, 90, 180, 270))
-    return rank(network, [(thumbnail, view) for view in turned])[0] != 0
+
+    def thumbnails(features: Features, *turns: int) -> list[View]:
+        return [probe(network, features, rotation(turn) * THUMBNAIL, THUMBNAIL_KEYPOINTS) for turn in turns]
+
+    choices = [list(product(thumbnails(a, 0), thumbnails(b, 0, 90, 180, 270))) for a, b in pairs]
+    return [ranked[0] is not turns[0] for turns, ranked in zip(choices, promising(network, choices, 0), strict=True)]
 
 
 def own_linear(features: Features, view: View) -> np.ndarray:
     return (view.to_view @ np.linalg.inv(features.view.to_view))[:2, :2]
-
-
-def typical_map(found: Pass) -> np.ndarray:
-    """The median (2, 2) of the seeds' local maps, between the pass's views."""
-    confidence, linear = found.seeds.confidence[0], found.seeds.linear[0]
-    return torch.median(linear[confidence > 0], 0).values.double().numpy(force=True)
 
 
 def is_aligned(linear: np.ndarray) -> bool:
@@ -104,7 +106,7 @@ def aligning_warps(a: Features, b: Features, found: Pass) -> tuple[np.ndarray | 
 
     Where that would leave a sliver, both views are enlarged.
     """
-    a_to_b = np.linalg.inv(own_linear(b, found.view_b)) @ typical_map(found) @ own_linear(a, found.view_a)
+    a_to_b = np.linalg.inv(own_linear(b, found.view_b)) @ found.typical @ own_linear(a, found.view_a)
     area = np.linalg.det(a_to_b)
     if not 1 / 100 < area < 100 or np.linalg.cond(a_to_b) > STEEPEST:
         return None, None

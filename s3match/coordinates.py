@@ -4,10 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from s3match.devices import upload
+
 
 def transform(homography: Tensor | np.ndarray, points: Tensor) -> Tensor:
     """`points` (..., N, 2) mapped by `homography` (..., 3, 3)."""
-    homography = torch.as_tensor(homography, dtype=points.dtype, device=points.device)
+    homography = upload(homography, points.device, points.dtype)
     # Not a matrix product, which a program may have set to round to 10 bits.
     along_x, along_y, origin = homography[..., None, :, :].unbind(-1)
     mapped = points[..., :1] * along_x + points[..., 1:] * along_y + origin

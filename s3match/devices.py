@@ -1,9 +1,11 @@
-"""The choice of device and of arithmetic precision."""
+"""The device, its arithmetic precision, and copies to it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from torch import Tensor
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -24,6 +26,12 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def upload(values: Tensor | np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`values` on `device`. A plain copy to a GPU would first wait for all its queued work."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    return tensor.to(dtype or tensor.dtype).to(device, non_blocking=device.type == "cuda")
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""From a grey image to its features, and to new descriptions of the same keypoints in a warped view."""
+"""From grey images to their features, and to new descriptions of the same keypoints in a warped view."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import cv2
@@ -11,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from s3match.coordinates import fit_canvas, scaling, transform
+from s3match.devices import upload
 from s3match.features import Features, View
+from s3match.graph.association import gather
 from s3match.images import Grey
-from s3match.network.keypoints import RADIUS, SUPPRESSED, detect, window_offsets
+from s3match.network.keypoints import RADIUS, SUPPRESSED, detect, window_offsets, windows
 from s3match.network.model import Network
 from s3match.network.pyramid import STRIDES
 from s3match.settings import Settings
@@ -33,9 +36,21 @@ class Encoded(NamedTuple):
     size: torch.Size  # before padding
 
 
-def _working_copies(pixels: np.ndarray, max_size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, int]:
-    """The image that the network sees and the map to it; a finer copy if there is one, and its reduction."""
+class Prepared(NamedTuple):
+    """An image at the network's size, with what its `Features` keep of the original."""
+
+    grey: np.ndarray
+    to_view: np.ndarray
+    detail: np.ndarray | None
+    reduction: int
+    mask: np.ndarray | None
+    size: tuple[int, int]
+
+
+def prepare(image: Grey, max_size: int) -> Prepared:
+    pixels = image.pixels
     height, width = pixels.shape
+    original = width, height
     length = min(max(height, width), math.sqrt(2 * height * width))  # a panorama gets the area of a 2:1 photo
     scale = min(max_size / length, max(1.0, min(MOST_ENLARGEMENT, SMALL * max_size / length)))
     reduction = min(math.ceil(length / max(DETAIL_SIZE, max_size * 2)), height, width)
@@ -46,62 +61,55 @@ def _working_copies(pixels: np.ndarray, max_size: int) -> tuple[np.ndarray, np.n
     size = max(1, round(width * scale * reduction)), max(1, round(height * scale * reduction))
     grey = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC)
     to_view = scaling(size[0] / width / reduction, size[1] / height / reduction)
-    return grey, to_view, pixels if scale * reduction < 0.8 else None, reduction
+    return Prepared(grey, to_view, pixels if scale * reduction < 0.8 else None, reduction, image.mask, original)
 
 
-def _encode(network: Network, image: Tensor, scale: float) -> Encoded:
-    """`image` is (H, W) in 0-1."""
-    scaled, to_scale = resize(image, scale, scale)
-    height, width = scaled.shape
-    padded = F.pad(scaled[None, None], (0, -width % STRIDES[-1], 0, -height % STRIDES[-1]), "replicate")
-    return Encoded(network.unet.encode(padded), to_scale, scaled.shape)
+def _encode(network: Network, images: Tensor, scale: float) -> Encoded:
+    """`images` are (B, H, W) in 0-1."""
+    scaled, to_scale = resize(images, scale, scale)
+    height, width = size = scaled.shape[1:]
+    padded = F.pad(scaled[:, None], (0, -width % STRIDES[-1], 0, -height % STRIDES[-1]), "replicate")
+    return Encoded(network.unet.encode(padded), to_scale, size)
 
 
-def _describe(
-    network: Network,
-    pyramids: Sequence[Encoded],
-    points: Tensor,
-    logits: Tensor,
-    to_view: np.ndarray,
-    side: int,
-) -> View:
+def _describe(network: Network, pyramids: Sequence[Encoded], points: Tensor) -> tuple[Tensor, Tensor, np.ndarray]:
+    """The descriptors (B, N, S, D) of `points` (B, N, 2), the coarse maps (B, C, h, w), and the map to their scale."""
     described, coarse = [], []
     for levels, to_scale, _ in pyramids:
         features = network.unet.features(levels)
-        described.append(network.describe(features, transform(to_scale, points)[None])[0].bfloat16())
-        coarse.append((features[-1][0], to_scale))
+        described.append(network.describe(features, transform(to_scale, points)).bfloat16())
+        coarse.append((features[-1], to_scale))
     smallest, to_coarse = min(coarse, key=lambda level: level[0].numel())
-    return View(points, logits, torch.stack(described, 1), smallest.bfloat16(), to_coarse, to_view, side)
+    return torch.stack(described, 2), smallest.bfloat16(), to_coarse
 
 
 def _find_keypoints(
-    network: Network,
-    pyramids: Sequence[Encoded],
-    grey: Tensor,
-    allowed: Tensor | None,
-    count: int,
+    network: Network, pyramids: Sequence[Encoded], grey: Tensor, allowed: Tensor | None, count: int
 ) -> tuple[Tensor, Tensor]:
-    """The best points (N, 2) and their logits (N,) over all scales. Where two scales agree, the finer one is kept."""
-    height, width = grey.shape
-    taken = torch.zeros(height * width, dtype=torch.bool, device=grey.device)
+    """The best points (B, N, 2) and their logits (B, N) over all scales, with SUPPRESSED in the slots left over.
+
+    Where two scales agree, the finer one is kept.
+    """
+    batch, height, width = grey.shape
+    taken = torch.zeros(batch, height * width, dtype=torch.uint8, device=grey.device)
     around, beside = (window_offsets(radius, grey.device) for radius in (MIN_SEPARATION, 1))
-    found = []
+    found = [(grey.new_zeros(batch, 0, 2).float(), grey.new_zeros(batch, 0).float())]
     for levels, to_scale, size in sorted(pyramids, key=lambda pyramid: -pyramid.size.numel()):
         if min(size) <= 2 * RADIUS:
             continue
-        mask = None if allowed is None else F.interpolate(allowed[None, None], size, mode="nearest-exact")[0].bool()
-        points, logits = (x[0] for x in detect(network.unet.decode(levels)[:, : size[0], : size[1]], count, mask))
+        mask = None if allowed is None else F.interpolate(allowed[:, None], size, mode="nearest-exact")[:, 0].bool()
+        points, logits = detect(network.unet.decode(levels)[:, : size[0], : size[1]], count, mask)
         points = transform(np.linalg.inv(to_scale), points)
-        centre = points[:, 1].round().long() * width + points[:, 0].round().long()
-        patch = grey.flatten()[(centre[:, None] + 3 * (beside[:, 1] * width + beside[:, 0])).clamp(0, len(taken) - 1)]
-        new = ~taken[centre] & (logits > SUPPRESSED) & (patch.amax(1) - patch.amin(1) >= MIN_CONTRAST)
-        found.append((points[new], logits[new]))
-        taken[(centre[new, None] + around[:, 1] * width + around[:, 0]).clamp(0, len(taken) - 1)] = True
-    if not found:
-        return grey.new_zeros(0, 2).float(), grey.new_zeros(0).float()
-    points, logits = (torch.cat(parts) for parts in zip(*found, strict=True))
-    logits, best = logits.topk(min(count, len(logits)))
-    return points[best], logits
+        pixels = points.round().long()
+        centre, patch = pixels[..., 1] * width + pixels[..., 0], windows(grey, pixels, 3 * beside)
+        new = (taken.gather(1, centre) == 0) & (logits > SUPPRESSED) & (patch.amax(2) - patch.amin(2) >= MIN_CONTRAST)
+        found.append((points, logits.where(new, SUPPRESSED)))
+        # The first pixel is never a keypoint, so it takes the marks of the rejected.
+        marks = (centre[..., None] + around[:, 1] * width + around[:, 0]) * new[..., None]
+        taken.scatter_(1, marks.flatten(1).clamp(0, height * width - 1), 1)
+    points, logits = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+    logits, best = logits.topk(min(count, logits.shape[1]))
+    return gather(points, best), logits
 
 
 def is_kept(mask: np.ndarray | None, size: tuple[int, int], points: np.ndarray) -> np.ndarray:
@@ -113,22 +121,39 @@ def is_kept(mask: np.ndarray | None, size: tuple[int, int], points: np.ndarray) 
     return kept
 
 
-def extract(network: Network, fingerprint: str, image: Grey, settings: Settings) -> Features:
-    device, size = network.like.device, (image.pixels.shape[1], image.pixels.shape[0])
-    pixels, to_view, detail, reduction = _working_copies(image.pixels, settings.max_size)
-    grey, allowed = torch.from_numpy(pixels).to(device), None
-    if image.mask is not None:
-        shrunk = cv2.resize(image.mask.view(np.uint8), pixels.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
-        allowed = torch.from_numpy(shrunk).to(device)
+def _allowed(image: Prepared) -> np.ndarray:
+    if image.mask is None:
+        return np.ones_like(image.grey)
+    return cv2.resize(image.mask.view(np.uint8), image.grey.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def _within_mask(features: Features) -> Features:
+    """Without the keypoints that only the mask's shrunken copy kept."""
+    if features.mask is None:
+        return features
+    view = features.view
+    kept = upload(np.flatnonzero(is_kept(features.mask, features.size, features.keypoints)), view.points.device)
+    view = view._replace(points=view.points[kept], logits=view.logits[kept], descriptors=view.descriptors[kept])
+    return replace(features, view=view)
+
+
+def extract(network: Network, fingerprint: str, images: Sequence[Prepared], settings: Settings) -> list[Features]:
+    """The images are of one size."""
+    device, masked = network.like.device, any(image.mask is not None for image in images)
+    grey = upload(np.stack([image.grey for image in images]), device)
+    allowed = upload(np.stack([_allowed(image) for image in images]), device) if masked else None
     unit = grey.float().div_(255)
     pyramids = [_encode(network, unit, scale) for scale in settings.scales]
     points, logits = _find_keypoints(network, pyramids, grey, allowed, settings.max_keypoints)
-    if image.mask is not None:
-        original = transform(np.linalg.inv(to_view), points).numpy(force=True)
-        kept = torch.from_numpy(is_kept(image.mask, size, original)).to(device)
-        points, logits = points[kept], logits[kept]
-    view = _describe(network, pyramids, points, logits, to_view, max(grey.shape))
-    return Features(view, grey, detail, reduction, image.mask, size, fingerprint)
+    counts = (logits > SUPPRESSED).sum(1).tolist()
+    descriptors, coarse, to_coarse = _describe(network, pyramids, points[:, : max(counts)])
+    results = []
+    for row, (count, image) in enumerate(zip(counts, images, strict=True)):
+        own = points[row, :count], logits[row, :count], descriptors[row, :count], coarse[row]
+        view = View(*own, to_coarse, image.to_view, max(image.grey.shape))
+        features = Features(view, grey[row], image.detail, image.reduction, image.mask, image.size, fingerprint)
+        results.append(_within_mask(features))
+    return results
 
 
 def _is_crowded(points: Tensor, size: torch.Size) -> Tensor:
@@ -149,11 +174,12 @@ def redescribe(
     device, view = network.like.device, features.view
     height, width = features.grey.shape
     waste = math.prod(fit_canvas(linear, width, height)[1]) / (abs(np.linalg.det(linear)) * width * height)
-    image, affine = warp(features.grey.to(device).float().div_(255), linear * min(1.0, MOST_WASTE / waste) ** 0.5)
-    points = transform(affine, view.points.to(device))
-    logits = view.logits.to(device).masked_fill(_is_crowded(points, image.shape), SUPPRESSED)
+    image, affine = warp(upload(features.grey, device).float().div_(255), linear * min(1.0, MOST_WASTE / waste) ** 0.5)
+    points = transform(affine, upload(view.points, device))
+    logits = upload(view.logits, device).masked_fill(_is_crowded(points, image.shape), SUPPRESSED)
     if count is not None:
         logits, best = logits.topk(min(count, len(logits)))
         points = points[best]
-    pyramids = [_encode(network, image, scale) for scale in scales]
-    return _describe(network, pyramids, points, logits, affine @ view.to_view, max(image.shape))
+    pyramids = [_encode(network, image[None], scale) for scale in scales]
+    descriptors, coarse, to_coarse = _describe(network, pyramids, points[None])
+    return View(points, logits, descriptors[0], coarse[0], to_coarse, affine @ view.to_view, max(image.shape))

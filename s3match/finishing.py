@@ -1,20 +1,24 @@
 """From a believed pass to final matches: growth, refinement on the finest pixels that both have, and verification."""
 
-import math
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from s3match.alignment import typical_map
+from s3match.batches import in_groups, join, stack, whole_slots
 from s3match.coordinates import scaling, transform
+from s3match.devices import upload
 from s3match.features import Features
+from s3match.graph.association import gather
+from s3match.graph.construction import Nodes
 from s3match.graph.growth import grow
 from s3match.graph.seeds import Seeds, confirm
 from s3match.matches import Found
-from s3match.pairing import Pass, whole_slots
-from s3match.refinement import align_patches
+from s3match.outcomes import Attempt
+from s3match.refinement import Aligned, align_patches
 from s3match.settings import Settings
 from s3match.verification import verify
 from s3match.warping import resize
@@ -22,32 +26,32 @@ from s3match.warping import resize
 MIN_CORRELATION = 0.65
 LONGEST_MOVE = 4.0  # px of the image that refinement sees
 ONE_STEP = 1.5  # the ratio of the finest pixels to the network's, under which refinement starts on them
-# The slope and offset of a score's logit. A fit to held-out scenes gives an offset of 2.35, but its epipolar test
-# passes some wrong matches.
-CALIBRATION = (0.75, 2.0)
-
-
-class Placed(NamedTuple):
-    """M matches in the originals' px."""
-
-    points_a: Tensor
-    points_b: Tensor
-    linear: Tensor  # (M, 2, 2)
+# A score's logit, from the solver's logit, the logarithm of a patch's looseness, and 1. A fit to held-out scenes gives
+# 4.6 for the last, but its epipolar test passes some wrong matches.
+CALIBRATION = (0.62, -1.9, 4.2)
+UNREFINED = 3.0  # the looseness that stands in without refinement
 
 
 def _compact(seeds: Seeds) -> Seeds:
     """Without most empty slots, so that later work scales with the matches."""
-    count = whole_slots(int((seeds.confidence > 0).sum()))
-    kept = seeds.confidence[0].topk(min(count, seeds.confidence.shape[1])).indices
-    return Seeds(*(values[:, kept] for values in seeds))
+    count = whole_slots(int((seeds.confidence > 0).sum(1).max()))
+    kept = seeds.confidence.topk(min(count, seeds.confidence.shape[1])).indices
+    return Seeds(*(gather(values, kept) for values in seeds))
 
 
-def _grown(found: Pass, rounds: int) -> Seeds:
-    seeds = found.seeds
+def _grown(a: Nodes, b: Nodes, seeds: Seeds, side_b: int, rounds: int) -> Seeds:
     for _ in range(rounds):
-        seeds = _compact(grow(found.a, found.b, _compact(seeds), found.view_b.side))
-        seeds = confirm(found.a.points, found.b.points, *seeds)
-    return seeds
+        seeds = confirm(a.points, b.points, *_compact(grow(a, b, _compact(seeds), side_b)))
+    return _compact(seeds)
+
+
+class Plan(NamedTuple):
+    """How a pair is refined."""
+
+    to_a: np.ndarray  # (2, 2) from the original to the pass's view
+    from_b: np.ndarray
+    zoom: float  # original px of b for each of a
+    steps: tuple[float, ...]  # samples for each original px of a: once, or coarsely and then finely
 
 
 def _resolutions(features: Features) -> tuple[float, float]:
@@ -56,10 +60,12 @@ def _resolutions(features: Features) -> tuple[float, float]:
     return coarse, coarse if features.detail is None else 1 / features.reduction
 
 
-def _common_resolutions(a: Features, b: Features, zoom: float) -> tuple[float, float]:
-    """Samples for each original px of a, in the first step of refinement and in the last."""
+def _plan(attempt: Attempt) -> Plan:
+    a, b, best = attempt
+    to_a, from_b = best.view_a.to_view[:2, :2], np.linalg.inv(best.view_b.to_view[:2, :2])
+    zoom = float(np.clip(abs(np.linalg.det(from_b @ best.typical @ to_a)) ** 0.5, 1e-3, 1e3))
     coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
-    return fine if fine < ONE_STEP * coarse else coarse, fine
+    return Plan(to_a, from_b, zoom, (fine,) if fine < ONE_STEP * coarse else (coarse, fine))
 
 
 def _image_at(features: Features, resolution: float, device: torch.device) -> tuple[Tensor, np.ndarray]:
@@ -67,55 +73,73 @@ def _image_at(features: Features, resolution: float, device: torch.device) -> tu
     image, to_image = features.grey, features.view.to_view
     if features.detail is not None and resolution > 1.2 * to_image[0, 0]:
         image, to_image = torch.from_numpy(features.detail), scaling(1 / features.reduction, 1 / features.reduction)
-    image, factor = image.to(device).float(), resolution / to_image[0, 0]
+    image, factor = upload(image, device).float(), resolution / to_image[0, 0]
     if factor > 0.8:
         return image, to_image
     image, shrunk = resize(image, factor, factor)
     return image, shrunk @ to_image
 
 
-def _align(a: Features, b: Features, found: Placed, zoom: float, resolution: float) -> tuple[Tensor, Tensor]:
-    """Refined points in b, and whether their patches agree, with a seen at `resolution`."""
-    image_a, to_a = _image_at(a, resolution, found.linear.device)
-    image_b, to_b = _image_at(b, resolution / zoom, found.linear.device)
-    linear = found.linear * found.linear.new_tensor(np.outer(to_b.diagonal()[:2], 1 / to_a.diagonal()[:2]))
-    start = transform(to_b, found.points_b)
-    moved, correlation = align_patches(image_a, transform(to_a, found.points_a), image_b, start, linear)
-    good = (correlation > MIN_CORRELATION) & ((moved - start).norm(dim=1) < LONGEST_MOVE)
-    return torch.where(good[:, None], transform(np.linalg.inv(to_b), moved), found.points_b), good
+def _align(attempts: Sequence[Attempt], step: int, points_a: Tensor, points_b: Tensor, linear: Tensor) -> Aligned:
+    """One step of refinement, in the originals' px. A patch that fails stays put, and has a correlation of zero."""
+    seen = []
+    for (a, b, _), plan in zip(attempts, map(_plan, attempts), strict=True):
+        resolution = plan.steps[step]
+        seen.append((*_image_at(a, resolution, linear.device), *_image_at(b, resolution / plan.zoom, linear.device)))
+    images_a, maps_a, images_b, maps_b = zip(*seen, strict=True)
+    to_a, to_b = np.stack(maps_a), np.stack(maps_b)
+    gains = to_b.diagonal(0, 1, 2)[:, None, :2, None] / to_a.diagonal(0, 1, 2)[:, None, None, :2]
+    start, linear = transform(to_b, points_b), linear * upload(gains, linear.device, linear.dtype)
+    moved, correlation, looseness = align_patches(images_a, transform(to_a, points_a), images_b, start, linear)
+    good = (correlation > MIN_CORRELATION) & ((moved - start).norm(dim=-1) < LONGEST_MOVE)
+    moved = torch.where(good[..., None], transform(np.linalg.inv(to_b), moved), points_b)
+    return Aligned(moved, correlation.where(good, 0), looseness)
 
 
-def _refine(a: Features, b: Features, found: Placed, zoom: float) -> tuple[Tensor, Tensor]:
-    """Refined points in b, and whether their patches agree. `zoom` is px of b for each px of a."""
-    coarse, fine = _common_resolutions(a, b, zoom)
-    points_b, good = _align(a, b, found, zoom, coarse)
-    if fine > coarse:
-        points_b, _ = _align(a, b, found._replace(points_b=points_b), zoom, fine)
-    return points_b, good
+def _original_points(images: Sequence[Features], index: Tensor) -> Tensor:
+    points = stack([upload(features.view.points, index.device) for features in images])
+    return transform(np.linalg.inv([features.view.to_view for features in images]), gather(points, index))
 
 
-def calibrated(found: Found) -> Found:
-    """With scores that count having passed refinement, which the solver's probabilities do not."""
-    odds = (found.scores / (1 - found.scores).clip(1e-4)) ** CALIBRATION[0] * math.exp(CALIBRATION[1])
-    return found._replace(scores=odds / (1 + odds))
+def _calibrated(probability: Tensor, looseness: Tensor) -> Tensor:
+    """Scores that count what refinement saw, which the solver's probabilities do not."""
+    return (CALIBRATION[0] * probability.logit(1e-4) + CALIBRATION[1] * looseness.log() + CALIBRATION[2]).sigmoid()
 
 
-def finish(a: Features, b: Features, found: Pass, settings: Settings) -> Found:
-    """Nearest neighbours have no local maps, so they are neither grown nor refined."""
-    geometric = found.solver != "nearest"
-    seeds = _grown(found, settings.growth_rounds if geometric else 0)
-    index_a, index_b, scores, linear = (values[0, seeds.confidence[0] > 0] for values in seeds)
-    points_a, points_b = (
-        transform(np.linalg.inv(features.view.to_view), features.view.points.to(index.device)[index])
-        for features, index in ((a, index_a), (b, index_b))
+def _finish(attempts: list[Attempt], settings: Settings) -> list[tuple[Found, float]]:
+    images_a, images_b, passes = zip(*attempts, strict=True)
+    a, b = (
+        join([nodes._replace(descriptors=nodes.descriptors[:, :0]) for nodes in side])
+        for side in zip(*((found.a, found.b) for found in passes), strict=True)
     )
-    kept = scores > 0
-    if settings.refine and geometric and len(scores):
-        to_a, from_b = found.view_a.to_view[:2, :2], np.linalg.inv(found.view_b.to_view[:2, :2])
-        placed = Placed(points_a, points_b, linear.new_tensor(from_b) @ linear @ linear.new_tensor(to_a))
-        zoom = float(np.clip(abs(np.linalg.det(from_b @ typical_map(found) @ to_a)) ** 0.5, 1e-3, 1e3))
-        points_b, kept = _refine(a, b, placed, zoom)
-        positions = torch.cat([points_a, points_b / zoom], 1) * _common_resolutions(a, b, zoom)[0]
-        kept &= verify(found, Seeds(index_a, index_b, scores * kept, placed.linear / zoom), positions)
-    parts = torch.stack([index_a, index_b], 1), points_a, points_b, scores
-    return Found._make([*(values[kept].numpy(force=True) for values in parts), found.solver])
+    geometric, side_b = passes[0].solver != "nearest", max(found.view_b.side for found in passes)
+    seeds = _grown(a, b, join([found.seeds for found in passes]), side_b, settings.growth_rounds if geometric else 0)
+    points_a, points_b = _original_points(images_a, seeds.index_a), _original_points(images_b, seeds.index_b)
+    kept, looseness = seeds.confidence > 0, torch.full_like(seeds.confidence, UNREFINED)
+    if settings.refine and geometric:
+        plans = list(map(_plan, attempts))
+        to_a, from_b, zoom, steps = (
+            upload(np.array(values)[:, None], points_a.device, points_a.dtype) for values in zip(*plans, strict=True)
+        )
+        linear = from_b @ seeds.linear @ to_a
+        points_b, correlation, looseness = _align(attempts, 0, points_a, points_b, linear)
+        if len(plans[0].steps) > 1:
+            points_b = _align(attempts, 1, points_a, points_b, linear).points_b
+        positions = torch.cat([points_a, points_b / zoom[..., None]], -1) * steps[..., :1]
+        kept = verify(a, b, seeds._replace(linear=linear / zoom[..., None, None]), positions, kept & (correlation > 0))
+    scores = _calibrated(seeds.confidence, looseness) if geometric else seeds.confidence
+    parts = torch.stack(seeds[:2], -1), points_a, points_b, scores, seeds.confidence, kept
+    *fields, probabilities, masks = (values.numpy(force=True) for values in parts)
+    return [
+        (Found._make([*(values[row, mask] for values in fields), found.solver]), float(probabilities[row, mask].sum()))
+        for row, (found, mask) in enumerate(zip(passes, masks, strict=True))
+    ]
+
+
+def finish(attempts: Sequence[Attempt], settings: Settings) -> list[tuple[Found, float]]:
+    """Each pair's matches, and their evidence: the sum of the solver's probabilities.
+
+    Nearest neighbours have no local maps, so they are neither grown nor refined.
+    """
+    steps = [0 if attempt.best.solver == "nearest" else len(_plan(attempt).steps) for attempt in attempts]
+    return in_groups(partial(_finish, settings=settings), attempts, steps)

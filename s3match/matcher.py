@@ -1,40 +1,31 @@
 """The public way in: `Matcher`, and `match` for a single pair."""
 
-import hashlib
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain, islice
+from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from s3match.devices import fast_dtype, inference, resolve_device
-from s3match.extraction import extract, is_kept
+from s3match.batches import in_groups, revise
+from s3match.devices import fast_dtype, inference, resolve_device, upload
+from s3match.extraction import Prepared, extract, is_kept, prepare
 from s3match.features import Features
 from s3match.images import Grey, ImageLike, read_grey
 from s3match.matches import Found, Matches
 from s3match.pairing import attend
 from s3match.pipeline import Pipeline
-from s3match.plotting import Backdrop
+from s3match.recent import Input, Recent, backdrop_of
 from s3match.settings import SOLVERS, resolve_settings
 from s3match.storage import FilePath
 from s3match.weights import load_weights
 
-GPU_BATCH = 16  # pairs; a CPU is fastest with one, which stays in its cache
-RECENT_BYTES = 2**29  # of features that `match_many` keeps for later pairs
-Input = ImageLike | Features
-
-
-class _Side(NamedTuple):
-    """One image of a pair in `match_many`."""
-
-    features: Features
-    backdrop: Backdrop
-    files: tuple[Path, ...]
+GPU_PAIRS, GPU_PIXELS = 64, 10**7  # the most pairs in a default batch, and the most px of their first images
 
 
 class Matcher:
@@ -54,8 +45,8 @@ class Matcher:
         self.device = resolve_device(device)
         self._arguments = preset, self.device, weights and Path(weights).absolute(), overrides
         network, scgm, self.fingerprint = load_weights(weights)
-        network = network.freeze(self.device, fast_dtype(self.device), self.settings.int8)
-        self._pipeline = Pipeline(network, scgm and scgm.to(self.device).eval(), self.settings)
+        self._network = network.freeze(self.device, fast_dtype(self.device), self.settings.int8)
+        self._scgm = scgm and scgm.to(self.device).eval()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy for another process loads the weights again, as packed integer kernels cannot be pickled."""
@@ -64,7 +55,7 @@ class Matcher:
 
     def extract(self, image: ImageLike, mask: ImageLike | None = None) -> Features:
         """Everything that matching needs of one image. `mask` has the upright image's size, and nonzero keeps."""
-        return self._features(image, mask, "the image")
+        return self._extract([self._read(image, mask, "the image")])[0]
 
     def match(
         self,
@@ -75,67 +66,61 @@ class Matcher:
         mask_b: ImageLike | None = None,
         solver: str = "auto",
     ) -> Matches:
-        self._check_solver(solver)
-        pair = self._features(a, mask_a, "image a"), self._features(b, mask_b, "image b")
-        backdrops = _backdrop(pair[0]), _backdrop(pair[1])
-        return replace(self._match([pair], solver)[0], backdrops=backdrops, inputs=_files(a, b, mask_a, mask_b))
+        pipeline = self._pipeline(solver)
+        one, other = self._extract([self._read(a, mask_a, "image a"), self._read(b, mask_b, "image b")])
+        matches = self._match(pipeline, [(one, other)])[0]
+        return replace(matches, backdrops=(backdrop_of(one), backdrop_of(other)), inputs=_files(a, b, mask_a, mask_b))
 
-    def match_many(self, pairs: Iterable[tuple[Input, Input]], *, solver: str = "auto") -> list[Matches]:
-        """Matches for each pair. `pairs` may be lazy, and a recently used image is not extracted again."""
-        self._check_solver(solver)
+    def match_many(
+        self, pairs: Iterable[tuple[Input, Input]], *, solver: str = "auto", batch_size: int | None = None
+    ) -> list[Matches]:
+        """Matches for each pair. `pairs` may be lazy, and a recently used image is not extracted again.
+
+        `batch_size` pairs are worked on together: by default one on a CPU, and up to 64 on a GPU.
+        """
+        pipeline, count = self._pipeline(solver), self._batch_size(batch_size)
         if isinstance(pairs, Sequence):  # a misspelt name should not end an hour's work
             for path in _files(*chain.from_iterable(_checked(pairs))):
                 path.stat()
-        recent: dict[Hashable, _Side] = {}
-        sides = (
-            (self._side(a, f"image a of pair {index}", recent), self._side(b, f"image b of pair {index}", recent))
+        recent = Recent(lambda image, role: self._read(image, None, role), partial(self._extract, together=count > 1))
+        keyed = (
+            (recent.add(a, f"image a of pair {index}"), recent.add(b, f"image b of pair {index}"), _files(a, b))
             for index, (a, b) in enumerate(_checked(pairs))
         )
         results = []
-        while batch := list(islice(sides, 1 if self.device.type == "cpu" else GPU_BATCH)):
-            found = self._match([(a.features, b.features) for a, b in batch], solver)
-            for matches, (a, b) in zip(found, batch, strict=True):
-                results.append(replace(matches, backdrops=(a.backdrop, b.backdrop), inputs=a.files + b.files))
+        while batch := list(islice(keyed, count)):
+            sides = recent.take([(key_a, key_b) for key_a, key_b, _ in batch])
+            found = self._match(pipeline, [(a.features, b.features) for a, b in sides])
+            for matches, (a, b), (*_, files) in zip(found, sides, batch, strict=True):
+                results.append(replace(matches, backdrops=(a.backdrop, b.backdrop), inputs=files))
         return results
 
     def attended_scores(self, a: Input, b: Input) -> tuple[np.ndarray, np.ndarray]:
         """The score (N,) of each image's keypoints in this pair. It is low outside the common view."""
-        pair = self._features(a, None, "image a"), self._features(b, None, "image b")
+        one, other = self._extract([self._read(a, None, "image a"), self._read(b, None, "image b")])
         with inference(self.device):
-            nodes = attend(self._pipeline.network, [(pair[0].view, pair[1].view)], True)
+            nodes = attend(self._network, [(one.view, other.view)], True)
             scores_a, scores_b = (side.scores[side.valid].sigmoid().numpy(force=True) for side in nodes)
         return scores_a, scores_b
 
-    def _side(self, image: Input, role: str, recent: dict[Hashable, _Side]) -> _Side:
-        """`recent` is in order of use. Its keys follow content, as a source of frames may refill one buffer or file."""
-        source: Input | Grey = image
-        if isinstance(image, Features):
-            key: Hashable = image
-        elif isinstance(image, str | os.PathLike):
-            status = Path(image).stat()
-            key = Path(image).absolute(), status.st_mtime_ns, status.st_size
-        else:
-            source = read_grey(image, None, role)
-            key = source.pixels.shape, *(hashlib.sha256(part.data).digest() for part in source if part is not None)
-        if (side := recent.pop(key, None)) is None:
-            features = self._features(source, None, role)
-            side = _Side(features, _backdrop(features).compressed(), _files(image))
-            while sum(old.features.nbytes for old in recent.values()) > RECENT_BYTES:
-                del recent[next(iter(recent))]
-        recent[key] = side
-        return side
-
-    def _check_solver(self, solver: str) -> None:
+    def _pipeline(self, solver: str) -> Pipeline:
         if solver not in SOLVERS:
             raise ValueError(f"unknown solver {solver!r}: choose from {', '.join(SOLVERS)}")
-        if solver == "scgm" and self._pipeline.scgm is None:
+        if solver == "scgm" and self._scgm is None:
             raise ValueError("these weights hold no SCGM: train one with `s3match train --model scgm`")
+        return Pipeline(self._network, self._scgm, self.settings, solver)
 
-    def _features(self, image: Input | Grey, mask: ImageLike | None, role: str) -> Features:
+    def _batch_size(self, given: int | None) -> int:
+        if given is None:
+            side = self.settings.max_size * max(self.settings.scales)
+            return 1 if self.device.type == "cpu" else int(np.clip(GPU_PIXELS / side**2, 1, GPU_PAIRS))
+        if not isinstance(given, Integral) or given < 1:
+            raise ValueError(f"batch_size must be a positive whole number, not {given!r}")
+        return int(given)
+
+    def _read(self, image: Input | Grey, mask: ImageLike | None, role: str) -> Features | Prepared:
         if not isinstance(image, Features):
-            grey = image if isinstance(image, Grey) else read_grey(image, mask, role)
-            with inference(self.device):
-                return extract(self._pipeline.network, self.fingerprint, grey, self.settings)
+            return prepare(image if isinstance(image, Grey) else read_grey(image, mask, role), self.settings.max_size)
         if image.network != self.fingerprint:
             raise ValueError(
                 f"the features of {role} come from network {image.network}, not this matcher's {self.fingerprint}: "
@@ -145,12 +130,24 @@ class Matcher:
             raise ValueError(f"{role} is already extracted: give its mask to `extract`")
         return image
 
-    def _match(self, pairs: list[tuple[Features, Features]], solver: str) -> list[Matches]:
-        # Each pair is matched in an order of its own, so that swapping the images only swaps the result.
-        swapped = [_rank(b) < _rank(a) for a, b in pairs]
-        ordered = [(b, a) if swap else (a, b) for (a, b), swap in zip(pairs, swapped, strict=True)]
+    def _extract(self, images: Sequence[Features | Prepared], together: bool = False) -> list[Features]:
+        """With `together`, images of one size share a batch."""
+
+        def run(new: list[Any]) -> list[Features]:
+            keys = [image.grey.shape for image in new] if together else range(len(new))
+            return in_groups(lambda batch: extract(self._network, self.fingerprint, batch, self.settings), new, keys)
+
         with inference(self.device):
-            outcomes = self._pipeline.match(ordered, solver)
+            return revise(run, cast(list[Any], images), [isinstance(image, Prepared) for image in images])
+
+    def _match(self, pipeline: Pipeline, pairs: list[tuple[Features, Features]]) -> list[Matches]:
+        with inference(self.device):
+            # Each pair is matched in an order of its own, so that swapping the images only swaps the result.
+            images = list(chain.from_iterable(pairs))
+            sums = torch.stack([upload(image.view.points.sum(), self.device) for image in images]).tolist()
+            ranks = [(image.size[0] * image.size[1], total) for image, total in zip(images, sums, strict=True)]
+            swapped = [b < a for a, b in zip(ranks[::2], ranks[1::2], strict=True)]
+            outcomes = pipeline.match([(b, a) if swap else (a, b) for (a, b), swap in zip(pairs, swapped, strict=True)])
         return [_result(*pair, found, swap) for pair, found, swap in zip(pairs, outcomes, swapped, strict=True)]
 
 
@@ -163,14 +160,6 @@ def _checked(pairs: Iterable[Any]) -> Iterator[tuple[Input, Input]]:
 
 def _files(*images: Input | None) -> tuple[Path, ...]:
     return tuple(Path(image).absolute() for image in images if isinstance(image, str | os.PathLike))
-
-
-def _backdrop(features: Features) -> Backdrop:
-    return Backdrop(features.size, features.grey.numpy(force=True))
-
-
-def _rank(features: Features) -> tuple[int, float]:
-    return features.size[0] * features.size[1], features.view.points.sum().item()
 
 
 def _result(a: Features, b: Features, found: Found, swapped: bool) -> Matches:

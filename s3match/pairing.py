@@ -1,17 +1,21 @@
 """One pass over a batch of pairs of views: attention, candidates, a solver, and seeds."""
 
 from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple, TypeVar
+from functools import partial, reduce
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from s3match.batches import in_groups, join, split, stack, whole_slots
 from s3match.coordinates import transform
+from s3match.devices import upload
 from s3match.features import View
 from s3match.graph.association import gather
 from s3match.graph.construction import Candidates, Nodes, find_candidates, mutual_neighbours
+from s3match.graph.rivals import distinctiveness
 from s3match.graph.scgm import Scgm
 from s3match.graph.seeds import Seeds, choose, confirm, spectral_scores
 from s3match.network.attention import read_attended
@@ -20,15 +24,13 @@ from s3match.network.model import CONTEXT_SHARPNESS, SHARPNESS, Network
 
 MOST_SUPPRESSION = 1.5  # of a score logit; a strong keypoint outlives a mistake of attention
 USUAL_CONTEXT = 3.0  # what context descriptors add to the logit of a typical match
-SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
 THRESHOLDS = {"scgm": 0.12, "spectral": 0.3}  # of each solver's scores
 BELIEVED = 14.0  # the strength that is enough to grow from; under it, the spectral solver is asked too
 CONVINCING = 50.0  # the strength that the spectral solver then needs, as it is more easily fooled
-Batch = TypeVar("Batch", Nodes, Seeds)
 
 
 class Pass(NamedTuple):
-    """The outcome for one pair. Nodes and seeds keep a leading axis of one, and seeds index the whole pools."""
+    """The outcome for one pair. Nodes and seeds have no pair axis, and seeds index the whole pools."""
 
     view_a: View
     view_b: View
@@ -37,54 +39,48 @@ class Pass(NamedTuple):
     seeds: Seeds
     solver: str
     strength: float  # the expected number of right seeds
+    seed_count: int
+    distinctiveness: float  # the share of the best seeds that look like no other place
+    typical: np.ndarray  # (2, 2) the median of the seeds' local maps; NaN without seeds
 
 
-def whole_slots(count: int) -> int:
-    return -(-max(1, count) // SLOT_MULTIPLE) * SLOT_MULTIPLE
+def _attended(network: Network, pairs: Sequence[tuple[View, View]]) -> list[tuple[Tensor, ...]]:
+    """Each pair's score offsets and context descriptors, of a and then of b. The pairs' coarse maps are of one size."""
+    like, sides = network.like, list(zip(*pairs, strict=True))
+    maps = network.attend(*(torch.stack([upload(v.coarse, like.device) for v in views]).to(like) for views in sides))
+    parts: list[Tensor] = []
+    for views, attended in zip(sides, maps, strict=True):
+        points = stack([upload(view.points, like.device) for view in views])
+        parts += read_attended(attended, transform(np.stack([view.to_coarse for view in views]), points))
+    return list(zip(*(values.unbind() for values in parts), strict=True))
 
 
-def _stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
-    slots = whole_slots(max(map(len, tensors)))
-    if len(tensors) == 1 and len(tensors[0]) == slots:
-        return tensors[0][None]
-    return torch.stack([F.pad(x, (0, 0) * (x.ndim - 1) + (0, slots - len(x)), value=fill) for x in tensors])
+def _pools(views: Sequence[View], like: Tensor) -> Nodes:
+    points = stack([upload(view.points, like.device) for view in views])
+    logits = stack([upload(view.logits, like.device) for view in views], SUPPRESSED)
+    descriptors = stack([upload(view.descriptors, like.device) for view in views]).to(like, copy=True)
+    mean, gain = F.normalize(reduce(torch.add, descriptors.unbind(2)).float(), dim=-1).to(like), SHARPNESS**0.5
+    return Nodes(points, logits > SUPPRESSED, logits, descriptors.mul_(gain), mean.mul_(gain), mean[..., :0])
 
 
 def attend(network: Network, pairs: Sequence[tuple[View, View]], attention: bool) -> tuple[Nodes, Nodes]:
     """Both sides' whole pools, with attended scores and context descriptors."""
-    like = network.like
-    sides = [[pair[side] for pair in pairs] for side in (0, 1)]
-    attended: list[list[Tensor | None]] = [[None] * len(pairs) for _ in sides]
-    shapes = [(a.coarse.shape, b.coarse.shape) for a, b in pairs]
-    for shape in dict.fromkeys(shapes) if attention else ():
-        group = [index for index, other in enumerate(shapes) if other == shape]
-        maps = network.attend(*(torch.stack([views[index].coarse for index in group]).to(like) for views in sides))
-        for side in 0, 1:
-            for index, single in zip(group, maps[side].split(1), strict=True):
-                attended[side][index] = single
-    return _nodes(sides[0], attended[0], like), _nodes(sides[1], attended[1], like)
+    a, b = (_pools(views, network.like) for views in zip(*pairs, strict=True))
+    if not attention:
+        return a, b
+    rows = in_groups(partial(_attended, network), pairs, [(one.coarse.shape, two.coarse.shape) for one, two in pairs])
+    offset_a, context_a, offset_b, context_b = map(stack, zip(*rows, strict=True))
 
+    def attended(side: Nodes, offset: Tensor, context: Tensor) -> Nodes:
+        context = (context * CONTEXT_SHARPNESS**0.5).to(side.mean)
+        return side._replace(scores=side.scores + offset.clamp_min(-MOST_SUPPRESSION), context=context)
 
-def _nodes(views: Sequence[View], attended: Sequence[Tensor | None], like: Tensor) -> Nodes:
-    points, scores, contexts = [view.points.to(like.device) for view in views], [], []
-    for view, where, maps in zip(views, points, attended, strict=True):
-        if maps is None:
-            offset, context = where.new_zeros(1, len(where)), where.new_zeros(1, len(where), 0)
-        else:
-            offset, context = read_attended(maps, transform(view.to_coarse, where)[None])
-        scores.append(view.logits.to(like.device) + offset[0].clamp_min(-MOST_SUPPRESSION))
-        contexts.append(context[0])
-    logits = _stack(scores, SUPPRESSED)
-    descriptors = _stack([view.descriptors.to(like, copy=True) for view in views])
-    mean = F.normalize(reduce(torch.add, descriptors.unbind(2)).float(), dim=-1).to(like)
-    context = (_stack(contexts) * CONTEXT_SHARPNESS**0.5).to(like)
-    gain = SHARPNESS**0.5
-    return Nodes(_stack(points), logits > SUPPRESSED, logits, descriptors.mul_(gain), mean.mul_(gain), context)
+    return attended(a, offset_a, context_a), attended(b, offset_b, context_b)
 
 
 def select(nodes: Nodes, count: int) -> tuple[Nodes, Tensor]:
     """The nodes with the best attended scores, and their indices (P, count)."""
-    index = nodes.scores.topk(min(whole_slots(count), nodes.scores.shape[1])).indices
+    index = nodes.scores.where(nodes.valid, SUPPRESSED).topk(min(whole_slots(count), nodes.scores.shape[1])).indices
     return Nodes(*(gather(values, index) for values in nodes)), index
 
 
@@ -98,20 +94,30 @@ def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates | None,
     return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]), rate=solver == "spectral")
 
 
-def _row(batch: Batch, index: int) -> Batch:
-    return type(batch)(*(values[index, None] for values in batch))
-
-
 def run_pass(
     network: Network, scgm: Scgm | None, pairs: Sequence[tuple[View, View]], count: int, attention: bool, solver: str
 ) -> list[Pass]:
     """Match `count` keypoints of each view. The solver "auto" is SCGM, unless the spectral solver does better."""
-    return _match_pools(scgm, pairs, *attend(network, pairs, attention), count, attention, solver)
+
+    def run(group: list[tuple[View, View]]) -> list[Pass]:
+        return _match_pools(scgm, group, *attend(network, group, attention), count, attention, solver)
+
+    return in_groups(run, pairs, list(map(_scales, pairs)))
 
 
-def without_context(scgm: Scgm | None, found: Pass, count: int, solver: str) -> Pass:
-    """The same pass, with attention only selecting the keypoints."""
-    return _match_pools(scgm, [(found.view_a, found.view_b)], found.a, found.b, count, False, solver)[0]
+def without_context(scgm: Scgm | None, passes: Sequence[Pass], count: int, solver: str) -> list[Pass]:
+    """The same passes, with attention only selecting the keypoints."""
+
+    def again(group: list[Pass]) -> list[Pass]:
+        pools = join([found.a for found in group]), join([found.b for found in group])
+        return _match_pools(scgm, [found[:2] for found in group], *pools, count, False, solver)
+
+    return in_groups(again, passes, [_scales(found[:2]) for found in passes])
+
+
+def _scales(pair: tuple[View, View]) -> tuple[int, int]:
+    """Features from matchers of different presets cannot share a batch."""
+    return pair[0].descriptors.shape[1], pair[1].descriptors.shape[1]
 
 
 def _match_pools(
@@ -133,9 +139,15 @@ def _match_pools(
     def outcomes(name: str) -> list[Pass]:
         seeds = _solve(scgm, a, b, candidates, name)
         seeds = seeds._replace(index_a=gather(chosen_a, seeds.index_a), index_b=gather(chosen_b, seeds.index_b))
+        found = seeds.confidence > 0
+        typical = seeds.linear.flatten(2).where(found[..., None], torch.nan).nanmedian(1).values
+        sums = torch.stack([seeds.confidence.sum(1), found.sum(1), distinctiveness(pool_a, pool_b, seeds)], 1)
+        figures = torch.cat([sums, typical], 1).tolist()  # all that the pipeline decides by, in one read
         return [
-            Pass(*pairs[index], _row(pool_a, index), _row(pool_b, index), _row(seeds, index), name, strength)
-            for index, strength in enumerate(seeds.confidence.sum(1).tolist())
+            Pass(*pair, own_a, own_b, own, name, strength, int(seed_count), distinct, np.reshape(linear, (2, 2)))
+            for pair, own_a, own_b, own, (strength, seed_count, distinct, *linear) in zip(
+                pairs, split(pool_a), split(pool_b), split(seeds), figures, strict=True
+            )
         ]
 
     passes = outcomes(solver if solver != "auto" else "scgm" if scgm else "spectral")

@@ -3,6 +3,7 @@
 Matches on one wall alone leave the pose ambiguous, so the keypoints that they do not explain are tried again, turned.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from s3match.alignment import own_linear
 from s3match.coordinates import rotation
+from s3match.devices import upload
 from s3match.extraction import redescribe
 from s3match.features import Features, View
 from s3match.network.model import Network
+from s3match.outcomes import Attempt
 from s3match.pairing import Pass
 
 CELLS = 12  # along the longer side
@@ -23,34 +26,53 @@ FEWEST, KEYPOINTS = 32, 768
 
 
 class Remainder(NamedTuple):
-    pairs: list[tuple[View, View]]  # one for each turn
+    pairs: list[tuple[View, View]]  # one for each turn; none if the seeds are well spread
     index_a: Tensor  # of their keypoints, into the pools
     index_b: Tensor
 
+    def in_pools(self, found: Pass) -> Pass:
+        """A pass over one of the pairs, with seeds that index the pools."""
+        index_a, index_b = (
+            pool[index.clamp_max(len(pool) - 1)] for pool, index in zip(self[1:], found.seeds[:2], strict=True)
+        )
+        return found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b))
 
-def _explained(features: Features, seeds: Tensor) -> Tensor:
-    """Whether each keypoint (N,) shares a cell with two of the keypoints `seeds`."""
-    x, y = (features.view.points.to(seeds.device) * (CELLS / features.view.side)).long().clamp(0, CELLS - 1).unbind(1)
+
+def _explained(features: Features, index: Tensor, confidence: Tensor) -> Tensor:
+    """Whether each keypoint (N,) shares a cell with two of the seeds at `index`."""
+    points = upload(features.view.points, index.device)
+    x, y = (points * (CELLS / features.view.side)).long().clamp(0, CELLS - 1).unbind(1)
     cell = y * CELLS + x
-    return (torch.bincount(cell[seeds], minlength=CELLS**2) >= 2)[cell]
+    seeds = cell.new_zeros(CELLS**2).scatter_add(0, cell[index.clamp_max(len(cell) - 1)], (confidence > 0).long())
+    return (seeds >= 2)[cell]
 
 
 def _subset(view: View, index: Tensor) -> View:
     """These keypoints, described at the last scale alone."""
-    index = index.to(view.points.device)
-    return view._replace(points=view.points[index], logits=view.logits[index], descriptors=view.descriptors[index, -1:])
+    points, logits, descriptors = (upload(values, index.device)[index] for values in view[:3])
+    return view._replace(points=points, logits=logits, descriptors=descriptors[:, -1:])
 
 
-def remainder(network: Network, a: Features, b: Features, found: Pass, scale: float) -> Remainder | None:
-    """Turned views of the best keypoints far from the seeds of `found`, or None if those are well spread."""
-    seeds = found.seeds.confidence > 0
-    explained = _explained(a, found.seeds.index_a[seeds]), _explained(b, found.seeds.index_b[seeds])
-    if max(side.float().mean().item() for side in explained) > SPREAD:
-        return None
-    index_a, index_b = ((~side).nonzero()[:KEYPOINTS, 0] for side in explained)
-    if min(len(index_a), len(index_b)) < FEWEST:
-        return None
-    rest, linear = replace(b, view=_subset(b.view, index_b)), own_linear(b, found.view_b)
-    turned = (redescribe(network, rest, rotation(turn) @ linear * scale, (1.0,)) for turn in TURNS)
-    view_a = _subset(found.view_a, index_a)
-    return Remainder([(view_a, view) for view in turned], index_a, index_b)
+def remainders(network: Network, attempts: Sequence[Attempt], scale: float) -> list[Remainder]:
+    """Turned views of each pair's best keypoints far from its seeds."""
+    explained = [
+        (
+            _explained(a, best.seeds.index_a, best.seeds.confidence),
+            _explained(b, best.seeds.index_b, best.seeds.confidence),
+        )
+        for a, b, best in attempts
+    ]
+    counts = torch.stack([side.sum() for sides in explained for side in sides]).view(-1, 2).tolist()
+    results = []
+    for (a, b, best), sides, (count_a, count_b) in zip(attempts, explained, counts, strict=True):
+        index_a, index_b = (
+            side.sort(stable=True).indices[: min(KEYPOINTS, len(side) - count)]
+            for side, count in zip(sides, (count_a, count_b), strict=True)
+        )
+        pairs = []
+        if max(count_a / len(a), count_b / len(b)) <= SPREAD and min(len(index_a), len(index_b)) >= FEWEST:
+            rest, linear = replace(b, view=_subset(b.view, index_b)), own_linear(b, best.view_b) * scale
+            view_a = _subset(best.view_a, index_a)
+            pairs = [(view_a, redescribe(network, rest, rotation(turn) @ linear, (1.0,))) for turn in TURNS]
+        results.append(Remainder(pairs, index_a, index_b))
+    return results

@@ -4,20 +4,22 @@ A patch of matches on the wrong copy of a window is smooth, and its pixels agree
 the others' order or their epipolar geometry. A moving object does so too, but it looks like nothing else.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from s3match.coordinates import turn_of
+from s3match.devices import upload
 from s3match.geometry import SAMPLES, fundamental
 from s3match.graph.association import gather
 from s3match.graph.clusters import cluster_sum, find_clusters
+from s3match.graph.construction import Nodes
 from s3match.graph.edges import inverse
 from s3match.graph.epipolar import epipolar_distance
 from s3match.graph.neighbours import nearest
 from s3match.graph.order import crossings
+from s3match.graph.rivals import stands_out
 from s3match.graph.seeds import Seeds
-from s3match.outcomes import stands_out
-from s3match.pairing import Pass
 
 NEIGHBOURS = 12
 CROSSED = 0.1  # the share of other matches that a cluster may cross
@@ -32,43 +34,62 @@ TURNED = 40.0  # degrees from the typical map
 OWN_LOOK, SMALLEST_OBJECT = 0.7, 8  # the share of a moving object's matches that stand out, and their least number
 
 
-def verify(found: Pass, matches: Seeds, positions: Tensor) -> Tensor:
-    """Which of M matches to keep. `positions` (M, 4) and their local maps have one scale in both images."""
-    positions, scores, linear = positions[None], matches.confidence[None], matches.linear[None]
-    neighbours = nearest(positions, positions, torch.ones_like(scores, dtype=torch.bool), NEIGHBOURS)
-    clusters, counted = find_clusters(positions, linear, neighbours), scores > 0
+def verify(a: Nodes, b: Nodes, matches: Seeds, positions: Tensor, counted: Tensor) -> Tensor:
+    """Which of the `counted` matches (P, M) to keep; the others only join clusters.
+
+    `positions` (P, M, 4) and their local maps have one scale in both images.
+    """
+    present, scores, linear = matches.confidence > 0, matches.confidence * counted, matches.linear
+    neighbours = nearest(positions, positions, present, NEIGHBOURS)
+    clusters = find_clusters(positions, linear, present, neighbours)
     size = cluster_sum(counted.to(scores.dtype), clusters)
 
     def over_cluster(values: Tensor) -> Tensor:
         return cluster_sum(values.to(scores.dtype) * counted, clusters) / size.clamp_min(1)
 
-    typical, belief = linear.median(1).values, scores * (size / size.amax().clamp_min(1)).sqrt()
+    def exceeds(flags: Tensor, share: float) -> Tensor:
+        return (scores * flags).sum(1, keepdim=True) > share * scores.sum(1, keepdim=True)
+
+    typical = linear.where(present[..., None, None], torch.nan).nanmedian(1).values
+    belief = scores * (size / size.amax(1, keepdim=True).clamp_min(1)).sqrt()
     crossed = over_cluster(crossings(positions, typical, belief)) > CROSSED
-    if (scores * crossed).sum() > CONTESTED * scores.sum():
-        belief = belief * over_cluster(_inliers(positions, counted, TIGHT, SAMPLES))
+    if (contested := exceeds(crossed, CONTESTED)).any():
+        belief = belief * over_cluster(_inliers(positions, counted, contested, TIGHT, SAMPLES))
         crossed = over_cluster(crossings(positions, typical, belief)) > CROSSED
 
-    distance, stray = _strays(positions, belief * ~crossed, counted)
-    if (scores * (stray & ~crossed)).sum() > MIXED * scores.sum():
+    belief = belief * ~crossed
+    distance, stray = _strays(positions, belief, counted)
+    if (mixed := exceeds(stray & ~crossed, MIXED)).any():
         # All inliers count alike: a small second surface may be all that fixes the geometry beside a plane.
-        inliers = _inliers(positions, counted & ~crossed, LOOSE, FEW_SAMPLES)
-        distance, stray = _strays(positions, inliers.to(scores.dtype), counted)
+        inliers = _inliers(positions, counted & ~crossed, mixed, LOOSE, FEW_SAMPLES)
+        distance, stray = _strays(positions, torch.where(mixed, inliers, belief), counted)
     lone = distance > LONE * gather(distance, neighbours).median(2).values
     suspect = (crossed | (over_cluster(stray) > 0.5)) & counted
-    own_look = suspect.masked_scatter(suspect, stands_out(found, *(index[suspect[0]] for index in matches[:2])))
     # Copies share their orientation, and a turned surface was matched in another view than the pass's descriptors.
-    own_look |= turn_of(linear @ inverse(typical)[:, None]).abs() > TURNED
+    own_look = _stand_out(a, b, matches, suspect) | (turn_of(linear @ inverse(typical)[:, None]).abs() > TURNED)
     moving = (over_cluster(own_look) > OWN_LOOK) & (size >= SMALLEST_OBJECT)
-    return torch.where(suspect, moving, ~stray | ((scores > SURE) & ~lone))[0]
+    return counted & torch.where(suspect, moving, ~stray | ((scores > SURE) & ~lone))
+
+
+def _stand_out(a: Nodes, b: Nodes, matches: Seeds, asked: Tensor) -> Tensor:
+    """Whether each match stands out. It is found out only where `asked`."""
+    slots = asked.byte().topk(int(asked.sum(1).max())).indices
+    answers = stands_out(a, b, matches.index_a.gather(1, slots), matches.index_b.gather(1, slots))
+    return asked & asked.scatter(1, slots, answers)
 
 
 def _strays(positions: Tensor, belief: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
     """Each match's distance from the common epipolar geometry, and whether that is too far."""
     distance = epipolar_distance(positions, belief.square(), rounds=6)
-    return distance, distance > (5 * distance.where(counted, torch.nan).nanmedian()).clamp_min(STRAY)
+    median = distance.where(counted, torch.nan).nanmedian(1, keepdim=True).values
+    return distance, distance > (5 * median).clamp_min(STRAY)
 
 
-def _inliers(positions: Tensor, counted: Tensor, threshold: float, samples: tuple[int, int]) -> Tensor:
-    points = positions[counted].numpy(force=True)
-    model = fundamental(points[:, :2], points[:, 2:], threshold, samples)
-    return counted if model is None else counted.masked_scatter(counted, counted.new_tensor(model.inliers))
+def _inliers(positions: Tensor, counted: Tensor, pairs: Tensor, threshold: float, samples: tuple[int, int]) -> Tensor:
+    """`counted`, less RANSAC's outliers in the chosen `pairs` (P, 1)."""
+    points, inliers = positions.numpy(force=True), counted.numpy(force=True).copy()
+    for pair in np.flatnonzero(pairs.numpy(force=True)):
+        own = points[pair, inliers[pair]]
+        if model := fundamental(own[:, :2], own[:, 2:], threshold, samples):
+            inliers[pair, np.flatnonzero(inliers[pair])] = model.inliers
+    return upload(inliers, counted.device)

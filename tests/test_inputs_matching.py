@@ -187,7 +187,7 @@ def test_features_of_another_preset_still_match(quick, pair):
 def extracted(monkeypatch):
     """The images that are extracted during a test."""
     calls, extract = [], s3match.matcher.extract
-    monkeypatch.setattr(s3match.matcher, "extract", lambda *given: calls.append(given[2]) or extract(*given))
+    monkeypatch.setattr(s3match.matcher, "extract", lambda *given: calls.extend(given[2]) or extract(*given))
     return calls
 
 
@@ -213,7 +213,7 @@ def test_match_many_forgets_features_and_can_still_plot(quick, pair, expected, t
         yield from ((np.full((9, size), 0), np.full((size, 9), 0)) for size in range(10, 14))
         counts.append(alive())
 
-    monkeypatch.setattr(s3match.matcher, "RECENT_BYTES", 0)
+    monkeypatch.setattr(s3match.recent, "RECENT_BYTES", 0)
     gc.collect()
     counts = [alive()]
     results = quick.match_many(pairs())

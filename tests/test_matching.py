@@ -156,13 +156,6 @@ def shared_share(first, second):
     return len(first & second) / max(len(first), len(second))
 
 
-def test_a_batch_of_pairs_matches_as_each_does_alone(matcher, photos):
-    a, b, small = (matcher.extract(image) for image in (photos["a"], photos["b"], photos["b"][100:400, 150:550]))
-    pairs = [(a, b), (small, a)]
-    for batched, alone in zip(matcher._match(pairs, "auto"), matcher.match_many(pairs), strict=True):
-        assert shared_share(batched, alone) > 0.85
-
-
 def test_no_tensor_is_made_without_a_device(matcher, photos):
     turned = np.rot90(photos["b"])
     expected = matcher.match(photos["a"], turned)

@@ -121,8 +121,16 @@ def test_patches_align_under_an_affine_map_and_a_change_of_light(photos):
     b = 0.5 * cv2.warpAffine(a, affine[:2], (900, 650), flags=cv2.INTER_LANCZOS4) + 40
     points = torch.from_numpy(cv2.goodFeaturesToTrack(a[50:400, 50:600], 100, 0.01, 10)[:, 0] + 50)
     truth, linear = transform(affine, points), torch.tensor(affine[:2, :2]).float().expand(100, 2, 2)
-    moved, correlation = align_patches(torch.tensor(a), points, torch.tensor(b), truth + 0.9, linear)
-    assert (moved - truth).norm(dim=1).median() < 0.05 and correlation.median() > 0.99
+    found = align_patches([torch.tensor(a)], points[None], [torch.tensor(b)], truth[None] + 0.9, linear[None])
+    assert (found.points_b[0] - truth).norm(dim=1).median() < 0.05 and found.correlation.median() > 0.99
+
+
+def test_a_patch_on_an_edge_is_looser_than_one_on_a_corner():
+    image = torch.zeros(80, 80)
+    image[20:, 20:] = 200
+    points = torch.tensor([[[20.0, 20], [20, 55]]])
+    corner, edge = align_patches([image], points, [image], points, torch.eye(2).expand(1, 2, 2, 2)).looseness[0]
+    assert edge > 5 * corner
 
 
 def two_cameras():

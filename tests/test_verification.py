@@ -13,7 +13,6 @@ from s3match.graph.construction import Nodes
 from s3match.graph.neighbours import nearest
 from s3match.graph.order import crossings
 from s3match.graph.seeds import Seeds
-from s3match.pairing import Pass
 from s3match.verification import verify
 
 WALL, PATCH = 600, 90  # matches
@@ -34,16 +33,17 @@ def kept(positions, patch_has_copy):
     if patch_has_copy:
         looks[WALL:] = looks[:PATCH]
     a, b = (Nodes(points[None], None, None, None, looks[None], None) for points in positions.chunk(2, 1))
-    index = torch.arange(count)
-    matches = Seeds(index, index, torch.full((count,), 0.95), torch.eye(2).repeat(count, 1, 1))
-    return verify(Pass(None, None, a, b, None, "scgm", count), matches, positions).float()
+    index = torch.arange(count)[None]
+    matches = Seeds(index, index, torch.full((1, count), 0.95), torch.eye(2).repeat(1, count, 1, 1))
+    return verify(a, b, matches, positions[None], index >= 0)[0].float()
 
 
 @given(st.integers(0, 10**6))
 def test_clusters_are_the_surfaces(seed):
     positions = scene(seed, [-60, 40])[None]
-    neighbours = nearest(positions, positions, torch.ones(1, WALL + PATCH, dtype=torch.bool), 12)
-    wall, patch = find_clusters(positions, torch.eye(2).expand(1, WALL + PATCH, 2, 2), neighbours)[0].split(WALL)
+    valid = torch.ones(1, WALL + PATCH, dtype=torch.bool)
+    neighbours, linear = nearest(positions, positions, valid, 12), torch.eye(2).expand(1, WALL + PATCH, 2, 2)
+    wall, patch = find_clusters(positions, linear, valid, neighbours)[0].split(WALL)
     assert (wall == wall.mode().values).float().mean() > 0.98 and (patch == WALL).all() and (wall < WALL).all()
 
 

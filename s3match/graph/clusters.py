@@ -10,12 +10,11 @@ AGREEMENT, LONGEST_EDGE = 0.3, 90.0  # the affinity that joins two matches; px
 ROUNDS = 5  # of merging; each leaves about a quarter as many pieces
 
 
-def find_clusters(positions: Tensor, linear: Tensor, neighbours: Tensor) -> Tensor:
+def find_clusters(positions: Tensor, linear: Tensor, valid: Tensor, neighbours: Tensor) -> Tensor:
     """The index (P, M) of the first match of each one's cluster.
 
     Matches (P, M, 4) have local maps (P, M, 2, 2), and may join their `neighbours` (P, M, K).
     """
-    valid = torch.ones_like(neighbours[..., 0], dtype=torch.bool)
     labels = torch.arange(valid.shape[1], device=valid.device).expand_as(valid)
     edges = geometry.find_edges(AssociationGraph(labels, labels, valid, neighbours, *[valid.shape[1]] * 2), positions)
     agreement = geometry.affinity(edges, geometry.disagreement(edges, linear), geometry.TIGHT)

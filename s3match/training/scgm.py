@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from s3match.alignment import probe
 from s3match.coordinates import transform
 from s3match.devices import fast_dtype
-from s3match.extraction import extract
+from s3match.extraction import extract, prepare
 from s3match.graph.association import gather
 from s3match.graph.construction import Candidates, Nodes, find_candidates
 from s3match.graph.scgm import Scgm
@@ -59,7 +59,7 @@ def make_example(network: Network, photos: Sequence[np.ndarray], rng: np.random.
     settings = SIZES[rng.integers(len(SIZES))]
     photo, *others = (photos[index] for index in rng.choice(len(photos), 3, replace=len(photos) < 3))
     scene = random_scene(rng, photo, others, settings.max_size)
-    features = [extract(network, "", Grey(pixels, None), settings) for pixels in scene[:2]]
+    features = extract(network, "", [prepare(Grey(pixels, None), settings.max_size) for pixels in scene[:2]], settings)
     probed = rng.random() < PROBED
     view_a, view_b = (probe(network, one, np.eye(2)) if probed else one.view for one in features)
     original_a, original_b = (np.linalg.inv(view.to_view) for view in (view_a, view_b))

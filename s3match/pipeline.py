@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from operator import attrgetter
 
 import numpy as np
@@ -77,12 +77,13 @@ class Pipeline:
 
     def _retry(self, attempts: list[Attempt]) -> list[Attempt]:
         attempts = self._search(self._realign(attempts), alignment.hypotheses(self.settings.search))
-        if not self.settings.search:
-            return attempts
-        attempts = revise(self._disambiguate, attempts, [self._is_hesitant(best) for _, _, best in attempts])
-        return revise(
-            self._explore, attempts, [BELIEVED <= best.strength < RICH * self.count for _, _, best in attempts]
-        )
+        if self.settings.search:
+            attempts = revise(self._disambiguate, attempts, [self._is_hesitant(best) for _, _, best in attempts])
+            modest = [BELIEVED <= best.strength < RICH * self.count for _, _, best in attempts]
+            attempts = revise(self._explore, attempts, modest)
+        if self.settings.facets:
+            attempts = revise(self._align_facets, attempts, [best.strength >= BELIEVED for _, _, best in attempts])
+        return attempts
 
     def _aligned(self, hints: list[Attempt]) -> list[Attempt]:
         """New passes, in the views that each hint's pass lays on each other."""
@@ -174,4 +175,11 @@ class Pipeline:
         return [
             attempt._replace(best=merge(attempt.best, rest.in_pools(passes[0]))) if passes else attempt
             for attempt, rest, passes in zip(attempts, rests, found, strict=True)
+        ]
+
+    def _align_facets(self, attempts: list[Attempt]) -> list[Attempt]:
+        found = nested(self._aligned, surfaces.facets(attempts, self.settings.facets))
+        return [
+            attempt._replace(best=reduce(merge, (facet.best for facet in facets), attempt.best))
+            for attempt, facets in zip(attempts, found, strict=True)
         ]

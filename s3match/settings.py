@@ -21,6 +21,7 @@ class Settings:
     align: bool = True  # match again in aligned views when the first pass finds a turn, zoom or tilt
     search: int = 1  # when the first pass fails: 0 gives up, 1 tries turns, zooms and tilts, 2 also combines them
     growth_rounds: int = 1
+    facets: int = 0  # further surfaces of a pair that each get an aligned pass
 
     def __post_init__(self) -> None:
         limits = {
@@ -28,6 +29,7 @@ class Settings:
             "max_size": (64, MAX_SIZE),
             "search": (0, 2),
             "growth_rounds": (0, 10),
+            "facets": (0, 8),
         }
         for name, (least, most) in limits.items():
             value = getattr(self, name)
@@ -47,7 +49,9 @@ class Settings:
 PRESETS = {
     "fast": Settings(max_keypoints=640, max_size=512, scales=(0.625,), search=0),
     "balanced": Settings(),
-    "accurate": Settings(max_keypoints=5120, max_size=1024, scales=(1.0, 0.7, 0.45), search=2, growth_rounds=2),
+    "accurate": Settings(
+        max_keypoints=5120, max_size=1024, scales=(1.0, 0.7, 0.45), search=2, growth_rounds=2, facets=2
+    ),
 }
 
 

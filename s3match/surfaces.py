@@ -1,20 +1,24 @@
-"""A look for a second surface. When the camera circles a scene, floors and tables turn in the image, and walls do not.
+"""Further surfaces. Matches on one wall alone leave the pose ambiguous, and one alignment suits only one surface.
 
-Matches on one wall alone leave the pose ambiguous, so the keypoints that they do not explain are tried again, turned.
+When the camera circles a scene, floors and tables turn in the image, and walls do not. So the keypoints that the seeds
+do not explain are tried again, turned. A surface that a few seeds touch can have an alignment of its own.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from s3match.alignment import own_linear
+from s3match.batches import join
 from s3match.coordinates import rotation
 from s3match.devices import upload
 from s3match.extraction import redescribe
 from s3match.features import Features, View
+from s3match.graph.modes import other_maps
 from s3match.network.model import Network
 from s3match.outcomes import Attempt
 from s3match.pairing import Pass
@@ -23,6 +27,7 @@ CELLS = 12  # along the longer side
 SPREAD = 0.4  # the share of keypoints in cells with seeds, from which a pair is left as it is
 TURNS = (-38, 38)  # degrees
 FEWEST, KEYPOINTS = 32, 768
+SMALLEST_FACET = 5  # seeds
 
 
 class Remainder(NamedTuple):
@@ -36,6 +41,17 @@ class Remainder(NamedTuple):
             pool[index.clamp_max(len(pool) - 1)] for pool, index in zip(self[1:], found.seeds[:2], strict=True)
         )
         return found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b))
+
+
+def facets(attempts: Sequence[Attempt], count: int) -> list[list[Attempt]]:
+    """Each attempt again for up to `count` surfaces that its seeds touch, with that surface's map as the typical one."""
+    seeds = join([attempt.best.seeds for attempt in attempts])
+    known = upload(np.stack([attempt.best.typical for attempt in attempts]), seeds.linear.device, seeds.linear.dtype)
+    maps, sizes = (values.numpy(force=True) for values in other_maps(seeds, known, count))
+    return [
+        [attempt._replace(best=attempt.best._replace(typical=linear)) for linear in own[large].astype(float)]
+        for attempt, own, large in zip(attempts, maps, sizes >= SMALLEST_FACET, strict=True)
+    ]
 
 
 def _explained(features: Features, index: Tensor, confidence: Tensor) -> Tensor:

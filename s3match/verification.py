@@ -32,6 +32,7 @@ LONE = 3.0  # times its neighbours' median distance; under it, a sure match is t
 SURE = 0.9  # the score of such a match
 TURNED = 40.0  # degrees from the typical map
 OWN_LOOK, SMALLEST_OBJECT = 0.7, 8  # the share of a moving object's matches that stand out, and their least number
+UNIQUE, SMALLEST_SCENE = 0.9, 30  # that share for an object that outweighs the scene, and the scene's least matches
 
 
 def verify(a: Nodes, b: Nodes, matches: Seeds, positions: Tensor, counted: Tensor) -> Tensor:
@@ -39,6 +40,21 @@ def verify(a: Nodes, b: Nodes, matches: Seeds, positions: Tensor, counted: Tenso
 
     `positions` (P, M, 4) and their local maps have one scale in both images.
     """
+    kept, suspect = _judge(a, b, matches, positions, counted)
+    losers = suspect & ~kept
+    if not (many := losers.sum(1, keepdim=True) >= SMALLEST_SCENE).any():
+        return kept
+    # Winners that look like nothing else may be the moving object. The losers are then a scene of their own.
+    witnesses = kept & ~suspect & many & (torch.arange(kept.shape[1], device=kept.device) % 3 == 0)
+    alone = _stand_out(a, b, matches, witnesses).sum(1, keepdim=True) > UNIQUE * witnesses.sum(1, keepdim=True)
+    if not alone.any():
+        return kept
+    scene, _ = _judge(a, b, matches, positions, losers & alone)
+    return kept | (scene & (scene.sum(1, keepdim=True) >= SMALLEST_SCENE))
+
+
+def _judge(a: Nodes, b: Nodes, matches: Seeds, positions: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+    """Which matches to keep, and which are in clusters at odds with the main one."""
     present, scores, linear = matches.confidence > 0, matches.confidence * counted, matches.linear
     neighbours = nearest(positions, positions, present, NEIGHBOURS)
     clusters = find_clusters(positions, linear, present, neighbours)
@@ -68,7 +84,7 @@ def verify(a: Nodes, b: Nodes, matches: Seeds, positions: Tensor, counted: Tenso
     # Copies share their orientation, and a turned surface was matched in another view than the pass's descriptors.
     own_look = _stand_out(a, b, matches, suspect) | (turn_of(linear @ inverse(typical)[:, None]).abs() > TURNED)
     moving = (over_cluster(own_look) > OWN_LOOK) & (size >= SMALLEST_OBJECT)
-    return counted & torch.where(suspect, moving, ~stray | ((scores > SURE) & ~lone))
+    return counted & torch.where(suspect, moving, ~stray | ((scores > SURE) & ~lone)), suspect
 
 
 def _stand_out(a: Nodes, b: Nodes, matches: Seeds, asked: Tensor) -> Tensor:

@@ -27,11 +27,11 @@ def scene(seed, shift):
     return torch.tensor(np.hstack([np.vstack([wall, patch]), moved]), dtype=torch.float32)
 
 
-def kept(positions, patch_has_copy):
+def kept(positions, patch_has_copy, copies=slice(PATCH)):
     count = len(positions)
     looks = F.normalize(torch.randn(count, 64, generator=torch.Generator().manual_seed(0)), dim=1) * 22**0.5
     if patch_has_copy:
-        looks[WALL:] = looks[:PATCH]
+        looks[WALL:] = looks[copies]
     a, b = (Nodes(points[None], None, None, None, looks[None], None) for points in positions.chunk(2, 1))
     index = torch.arange(count)[None]
     matches = Seeds(index, index, torch.full((1, count), 0.95), torch.eye(2).repeat(1, count, 1, 1))
@@ -60,6 +60,12 @@ def test_a_wrong_copy_goes_and_a_moving_object_stays(shift):
     wall, patch = kept(scene(0, shift), patch_has_copy=True).split(WALL)
     assert wall.mean() > 0.98 and not patch.any()
     assert kept(scene(0, shift), patch_has_copy=False).mean() > 0.98
+
+
+@pytest.mark.parametrize("shift", [[-600, 0], [-60, 40]])
+def test_repeated_structure_stays_beside_a_larger_moving_object(shift):
+    twins = WALL + torch.arange(PATCH) // 2
+    assert kept(scene(0, shift), patch_has_copy=True, copies=twins).mean() > 0.98
 
 
 def test_repeated_structure_at_another_depth_stays():

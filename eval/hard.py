@@ -18,8 +18,8 @@ from eval.views import Size, resize, resizing, scaled, size_of, write_rgb
 
 RECONSTRUCTED = ("building_04", "building_09", "dim_cyprus")
 ROOM = "hololens_room"
-PAIRS_PER_SCENE = 4  # of each kind
-ROOM_PAIRS = 12  # of each kind
+PAIRS_PER_SCENE = 9  # of each kind
+ROOM_PAIRS = 40  # of each kind
 MAX_PARALLAX_DEGREES = 80
 MIN_SCENE_OVERLAP = 0.4
 ROOM_OVERLAP = (0.15, 0.45)  # the smaller share of either photo that the other sees
@@ -113,7 +113,7 @@ def write_pairs(folder: Path, pairs: Sequence[tuple[str, Photos]]) -> None:
         draft, lines = Path(temporary) / "set", []
         for number, (kind, (a, b)) in enumerate(pairs):
             (draft / kind).mkdir(parents=True, exist_ok=True)
-            names = [f"{kind}/{number:02d}_{photo.name}.jpg" for photo in (a, b)]
+            names = [f"{kind}/{number:03d}_{photo.name}.jpg" for photo in (a, b)]
             for name, photo in zip(names, (a, b), strict=True):
                 write_rgb(draft / name, photo.image)
             numbers = np.concatenate([a.K, b.K, b.world_to_camera @ np.linalg.inv(a.world_to_camera)], axis=None)

@@ -33,7 +33,7 @@ STAGES = {
     "Attention and selection": ("attention", "pairing"),
     "Candidates": ("construction",),
     "SCGM": ("scgm",),
-    "Seeds and growth": ("seeds", "growth", "surfaces", "pipeline"),
+    "Seeds and growth": ("seeds", "growth", "surfaces", "retries", "pipeline"),
     "Refinement": ("finishing", "refinement"),
     "Verification": ("verification",),
 }

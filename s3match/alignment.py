@@ -1,6 +1,7 @@
 """Retries in warped views: a search for the turn, zoom or tilt of a failed pair, and a second, aligned pass."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -32,6 +33,7 @@ def _tilt(factor: float, degrees: float) -> np.ndarray:
     return rotation(degrees) @ np.diag([factor**-0.75, factor**0.25]) @ rotation(-degrees)
 
 
+@cache
 def hypotheses(depth: int) -> list[list[Warps]]:
     """Warps to try, in rounds from the likeliest to the least likely."""
 

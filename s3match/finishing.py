@@ -26,6 +26,7 @@ from s3match.warping import resize
 MIN_CORRELATION = 0.65
 LONGEST_MOVE = 4.0  # px of the image that refinement sees
 ONE_STEP = 1.5  # the ratio of the finest pixels to the network's, under which refinement starts on them
+LARGE_PAIRS = 8  # that are refined together, as their finest pixels take up to 80 MB a pair
 # A score's logit, from the solver's logit, the logarithm of a patch's looseness, and 1. A fit to held-out scenes gives
 # 4.6 for the last, but its epipolar test passes some wrong matches.
 CALIBRATION = (0.62, -1.9, 4.2)
@@ -114,8 +115,9 @@ def _finish(attempts: list[Attempt], settings: Settings) -> list[tuple[Found, fl
     )
     geometric, side_b = passes[0].solver != "nearest", max(found.view_b.side for found in passes)
     seeds = _grown(a, b, join([found.seeds for found in passes]), side_b, settings.growth_rounds if geometric else 0)
-    points_a, points_b = _original_points(images_a, seeds.index_a), _original_points(images_b, seeds.index_b)
     kept, looseness = seeds.confidence > 0, torch.full_like(seeds.confidence, UNREFINED)
+    points_a = _original_points(images_a, seeds.index_a * kept)
+    points_b = _original_points(images_b, seeds.index_b * kept)
     if settings.refine and geometric:
         plans = list(map(_plan, attempts))
         to_a, from_b, zoom, steps = (
@@ -142,4 +144,5 @@ def finish(attempts: Sequence[Attempt], settings: Settings) -> list[tuple[Found,
     Nearest neighbours have no local maps, so they are neither grown nor refined.
     """
     steps = [0 if attempt.best.solver == "nearest" else len(_plan(attempt).steps) for attempt in attempts]
-    return in_groups(partial(_finish, settings=settings), attempts, steps)
+    keys = [(count, index // LARGE_PAIRS if count > 1 else 0) for index, count in enumerate(steps)]
+    return in_groups(partial(_finish, settings=settings), attempts, keys)

@@ -18,7 +18,7 @@ from s3match.extraction import Prepared, extract, is_kept, prepare
 from s3match.features import Features
 from s3match.images import Grey, ImageLike, read_grey
 from s3match.matches import Found, Matches
-from s3match.pairing import attend
+from s3match.pairing import Pairing, attend
 from s3match.pipeline import Pipeline
 from s3match.recent import Input, Recent, backdrop_of
 from s3match.settings import SOLVERS, resolve_settings
@@ -108,7 +108,7 @@ class Matcher:
             raise ValueError(f"unknown solver {solver!r}: choose from {', '.join(SOLVERS)}")
         if solver == "scgm" and self._scgm is None:
             raise ValueError("these weights hold no SCGM: train one with `s3match train --model scgm`")
-        return Pipeline(self._network, self._scgm, self.settings, solver)
+        return Pipeline(Pairing(self._network, self._scgm, solver, self.settings.attention), self.settings)
 
     def _batch_size(self, given: int | None) -> int:
         if given is None:

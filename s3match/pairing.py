@@ -1,6 +1,7 @@
 """One pass over a batch of pairs of views: attention, candidates, a solver, and seeds."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -94,64 +95,69 @@ def _solve(scgm: Scgm | None, a: Nodes, b: Nodes, candidates: Candidates | None,
     return confirm(a.points, b.points, *choose(candidates.graph, scores, THRESHOLDS[solver]), rate=solver == "spectral")
 
 
-def run_pass(
-    network: Network, scgm: Scgm | None, pairs: Sequence[tuple[View, View]], count: int, attention: bool, solver: str
-) -> list[Pass]:
-    """Match `count` keypoints of each view. The solver "auto" is SCGM, unless the spectral solver does better."""
-
-    def run(group: list[tuple[View, View]]) -> list[Pass]:
-        return _match_pools(scgm, group, *attend(network, group, attention), count, attention, solver)
-
-    return in_groups(run, pairs, list(map(_scales, pairs)))
-
-
-def without_context(scgm: Scgm | None, passes: Sequence[Pass], count: int, solver: str) -> list[Pass]:
-    """The same passes, with attention only selecting the keypoints."""
-
-    def again(group: list[Pass]) -> list[Pass]:
-        pools = join([found.a for found in group]), join([found.b for found in group])
-        return _match_pools(scgm, [found[:2] for found in group], *pools, count, False, solver)
-
-    return in_groups(again, passes, [_scales(found[:2]) for found in passes])
-
-
 def _scales(pair: tuple[View, View]) -> tuple[int, int]:
     """Features from matchers of different presets cannot share a batch."""
     return pair[0].descriptors.shape[1], pair[1].descriptors.shape[1]
 
 
-def _match_pools(
-    scgm: Scgm | None,
-    pairs: Sequence[tuple[View, View]],
-    pool_a: Nodes,
-    pool_b: Nodes,
-    count: int,
-    context: bool,
-    solver: str,
-) -> list[Pass]:
-    (a, chosen_a), (b, chosen_b) = select(pool_a, count), select(pool_b, count)
-    if not context:
-        a, b = (
-            side._replace(context=side.mean.new_full((*side.valid.shape, 1), USUAL_CONTEXT**0.5)) for side in (a, b)
-        )
-    candidates = None if solver == "nearest" else find_candidates(a, b)
+def _passes(pairs: Sequence[tuple[View, View]], a: Nodes, b: Nodes, seeds: Seeds, solver: str) -> list[Pass]:
+    """With all that retries decide by, which one read brings from the device."""
+    found = seeds.confidence > 0
+    # An empty slot must not point into padding that a later batch lacks.
+    seeds = seeds._replace(index_a=seeds.index_a * found, index_b=seeds.index_b * found)
+    typical = seeds.linear.flatten(2).where(found[..., None], torch.nan).nanmedian(1).values
+    sums = torch.stack([seeds.confidence.sum(1), found.sum(1), distinctiveness(a, b, seeds)], 1)
+    rows = zip(pairs, split(a), split(b), split(seeds), torch.cat([sums, typical], 1).tolist(), strict=True)
+    return [
+        Pass(*pair, own_a, own_b, own, solver, strength, int(count), distinct, np.reshape(linear, (2, 2)))
+        for pair, own_a, own_b, own, (strength, count, distinct, *linear) in rows
+    ]
 
-    def outcomes(name: str) -> list[Pass]:
-        seeds = _solve(scgm, a, b, candidates, name)
-        seeds = seeds._replace(index_a=gather(chosen_a, seeds.index_a), index_b=gather(chosen_b, seeds.index_b))
-        found = seeds.confidence > 0
-        typical = seeds.linear.flatten(2).where(found[..., None], torch.nan).nanmedian(1).values
-        sums = torch.stack([seeds.confidence.sum(1), found.sum(1), distinctiveness(pool_a, pool_b, seeds)], 1)
-        figures = torch.cat([sums, typical], 1).tolist()  # all that the pipeline decides by, in one read
-        return [
-            Pass(*pair, own_a, own_b, own, name, strength, int(seed_count), distinct, np.reshape(linear, (2, 2)))
-            for pair, own_a, own_b, own, (strength, seed_count, distinct, *linear) in zip(
-                pairs, split(pool_a), split(pool_b), split(seeds), figures, strict=True
-            )
-        ]
 
-    passes = outcomes(solver if solver != "auto" else "scgm" if scgm else "spectral")
-    if solver == "auto" and scgm and any(found.strength < BELIEVED for found in passes):
-        fallbacks = zip(passes, outcomes("spectral"), strict=True)
-        return [new if old.strength < BELIEVED and new.strength > CONVINCING else old for old, new in fallbacks]
-    return passes
+@dataclass(frozen=True)
+class Pairing:
+    network: Network
+    scgm: Scgm | None
+    solver: str  # "auto" is SCGM, unless the spectral solver does better
+    attention: bool
+
+    @property
+    def first_solver(self) -> str:
+        return self.solver if self.solver != "auto" else "scgm" if self.scgm else "spectral"
+
+    def run(self, pairs: Sequence[tuple[View, View]], count: int) -> list[Pass]:
+        """Match `count` keypoints of each view."""
+
+        def batch(group: list[tuple[View, View]]) -> list[Pass]:
+            return self._match(group, *attend(self.network, group, self.attention), count, self.attention)
+
+        return in_groups(batch, pairs, list(map(_scales, pairs)))
+
+    def without_context(self, passes: Sequence[Pass], count: int) -> list[Pass]:
+        """The same passes, with attention only selecting the keypoints."""
+
+        def batch(group: list[Pass]) -> list[Pass]:
+            pools = join([found.a for found in group]), join([found.b for found in group])
+            return self._match([found[:2] for found in group], *pools, count, False)
+
+        return in_groups(batch, passes, [_scales(found[:2]) for found in passes])
+
+    def _match(
+        self, pairs: Sequence[tuple[View, View]], pool_a: Nodes, pool_b: Nodes, count: int, context: bool
+    ) -> list[Pass]:
+        (a, chosen_a), (b, chosen_b) = select(pool_a, count), select(pool_b, count)
+        if not context:
+            usual = USUAL_CONTEXT**0.5
+            a, b = (side._replace(context=side.mean.new_full((*side.valid.shape, 1), usual)) for side in (a, b))
+        candidates = None if self.solver == "nearest" else find_candidates(a, b)
+
+        def outcomes(solver: str) -> list[Pass]:
+            seeds = _solve(self.scgm, a, b, candidates, solver)
+            seeds = seeds._replace(index_a=gather(chosen_a, seeds.index_a), index_b=gather(chosen_b, seeds.index_b))
+            return _passes(pairs, pool_a, pool_b, seeds, solver)
+
+        passes = outcomes(self.first_solver)
+        if self.solver == "auto" and self.scgm and any(found.strength < BELIEVED for found in passes):
+            fallbacks = zip(passes, outcomes("spectral"), strict=True)
+            return [new if old.strength < BELIEVED and new.strength > CONVINCING else old for old, new in fallbacks]
+        return passes

@@ -37,14 +37,12 @@ class Remainder(NamedTuple):
 
     def in_pools(self, found: Pass) -> Pass:
         """A pass over one of the pairs, with seeds that index the pools."""
-        index_a, index_b = (
-            pool[index.clamp_max(len(pool) - 1)] for pool, index in zip(self[1:], found.seeds[:2], strict=True)
-        )
+        index_a, index_b = self.index_a[found.seeds.index_a], self.index_b[found.seeds.index_b]
         return found._replace(seeds=found.seeds._replace(index_a=index_a, index_b=index_b))
 
 
 def facets(attempts: Sequence[Attempt], count: int) -> list[list[Attempt]]:
-    """Each attempt again for up to `count` surfaces that its seeds touch, with that surface's map as the typical one."""
+    """Each attempt again for up to `count` surfaces that its seeds touch, with the surface's map as typical."""
     seeds = join([attempt.best.seeds for attempt in attempts])
     known = upload(np.stack([attempt.best.typical for attempt in attempts]), seeds.linear.device, seeds.linear.dtype)
     maps, sizes = (values.numpy(force=True) for values in other_maps(seeds, known, count))
@@ -59,7 +57,7 @@ def _explained(features: Features, index: Tensor, confidence: Tensor) -> Tensor:
     points = upload(features.view.points, index.device)
     x, y = (points * (CELLS / features.view.side)).long().clamp(0, CELLS - 1).unbind(1)
     cell = y * CELLS + x
-    seeds = cell.new_zeros(CELLS**2).scatter_add(0, cell[index.clamp_max(len(cell) - 1)], (confidence > 0).long())
+    seeds = cell.new_zeros(CELLS**2).scatter_add(0, cell[index], (confidence > 0).long())
     return (seeds >= 2)[cell]
 
 

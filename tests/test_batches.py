@@ -66,6 +66,17 @@ def test_a_batch_of_unlike_pairs_matches_as_each_does_alone(matcher, photos):
         assert (moved > 0.5).sum() <= 0.1 * len(moved)
 
 
+@pytest.mark.parametrize("solver", ["auto", "nearest"])
+def test_a_pair_with_few_keypoints_shares_a_batch_with_a_rich_one(photos, solver):
+    matcher = s3match.Matcher("accurate", "cpu", max_keypoints=1280, max_size=384, search=1)
+    large = [cv2.resize(photos[name], None, fx=2, fy=2) for name in "ab"]
+    sparse = np.zeros((300, 384, 3), np.uint8)
+    sparse[100:200, 100:220] = photos["astronaut"][50:150, 160:280]
+    rich, few = matcher.match_many([large, (sparse, np.rot90(sparse))], solver=solver, batch_size=2)
+    assert len(rich) > 300 and 0 < len(few) < 300
+    assert solver == "nearest" or np.abs(few.points_a[:, 1] - few.points_b[:, 0]).max() < 1
+
+
 @pytest.mark.parametrize("turns", [0, 1], ids=["easy", "searched"])
 def test_waits_for_the_device_do_not_grow_with_the_batch(photos, turns):
     matcher = s3match.Matcher(device="cpu", max_keypoints=640, max_size=384)

@@ -16,6 +16,7 @@ from scipy.spatial.transform import Rotation
 from eval import (
     ablation,
     attention,
+    batching,
     benchmark,
     datasets,
     hard,
@@ -255,6 +256,11 @@ def test_stages_count_the_unet_as_most_of_the_arithmetic(data, capsys):
     _, rows = run(stages.main, capsys, data, "--pairs", 1, "--preset", "fast")
     products = {row["Stage"]: int(row["Multiply-adds, millions"]) for row in rows}
     assert products["All"] > products["U-Net"] > products["All"] / 2 and products["SCGM"] > 0
+
+
+def test_a_batch_shares_its_operations_and_waits(data, capsys):
+    _, (single, batch) = run(batching.main, capsys, data, "--pairs", 1, "--sizes", 1, 4, "--device", "cpu")
+    assert all(float(single[name]) > 1.5 * float(batch[name]) > 0 for name in batching.HEADER[2:])
 
 
 def test_the_attention_picture_is_drawn(assets, tmp_path):

@@ -209,6 +209,17 @@ def test_a_floor_that_turns_is_found_beside_the_wall(matcher, photos):
     assert on_floor.sum() > 50 and (np.linalg.norm(matches.points_a - matches.points_b, axis=1) < 1).sum() > 50
 
 
+def test_a_foreshortened_wall_gains_from_an_alignment_of_its_own(photos):
+    a = photos["a"]
+    b = np.hstack([a[:, :450], cv2.resize(a[:, 450:], (120, 500), interpolation=cv2.INTER_AREA)])
+    counts = []
+    for facets in 0, 1:
+        matches = s3match.Matcher(device="cpu", facets=facets).match(a, b)
+        truth = (matches.points_a - [449.5, 0]) * [120 / 291, 1] + [449.5, 0]
+        counts.append(((np.linalg.norm(truth - matches.points_b, axis=1) < 1) & (truth[:, 0] > 460)).sum())
+    assert counts[1] > 1.15 * counts[0] > 100
+
+
 def test_a_matcher_can_be_sent_to_another_process(photos):
     matcher = s3match.Matcher("fast", "cpu", max_keypoints=500)
     copy = pickle.loads(pickle.dumps(matcher))

@@ -14,8 +14,9 @@ from s3match.coordinates import rotation, to_stored, transform
 from s3match.decoding import turn_upright
 from s3match.graph.construction import Nodes, find_candidates, one_to_one
 from s3match.graph.epipolar import epipolar_distance
+from s3match.graph.modes import other_maps
 from s3match.graph.neighbours import most_similar, nearest
-from s3match.graph.seeds import choose, confirm, spectral_scores
+from s3match.graph.seeds import Seeds, choose, confirm, spectral_scores
 from s3match.network.descriptors import sample
 from s3match.network.keypoints import SUPPRESSED, detect
 from s3match.refinement import align_patches
@@ -92,6 +93,16 @@ def test_chosen_matches_are_one_to_one_even_with_ties(rows):
     kept = one_to_one(index_a, index_b, scores.float(), 6, 6)
     assert len(index_a[kept].unique()) == len(index_b[kept].unique()) == kept.sum()
     assert kept[0, scores.argmax()] == (scores.max() > 0)
+
+
+@given(seeds, st.floats(40, 90))
+def test_the_other_maps_are_those_of_the_largest_other_groups(seed, degrees):
+    maps = torch.tensor(np.stack([np.eye(2), rotation(degrees), np.diag([0.4, 1]), rotation(-degrees)])).float()
+    linear = maps.repeat_interleave(torch.tensor([100, 30, 10, 50]), 0)
+    linear += 0.02 * torch.randn(linear.shape, generator=generator(seed))
+    confidence = (torch.arange(190) < 140).float()  # the last group's slots are empty
+    found, sizes = other_maps(Seeds(None, None, confidence[None], linear[None]), maps[:1], 3)
+    assert sizes.tolist() == [[30, 10, 0]] and torch.allclose(found[0, :2], maps[1:3], atol=0.04)
 
 
 def planted(points, descriptors):

@@ -192,6 +192,15 @@ def test_cuda_agrees_with_the_cpu(matcher, photos, turns):
     assert shared_share(s3match.Matcher(device="cuda").match(*pair), matcher.match(*pair)) > 0.75
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("preset", ["fast", "accurate"])
+def test_a_batch_on_cuda_agrees_with_the_cpu(photos, preset):
+    cpu, cuda = (s3match.Matcher(preset, device) for device in ("cpu", "cuda"))
+    pairs = [(photos["a"], photos["b"]), (cpu.extract(photos["b"]), photos["a"][100:400, 150:550])]
+    for batched, alone in zip(cuda.match_many(pairs), cpu.match_many(pairs), strict=True):
+        assert shared_share(batched, alone) > 0.65
+
+
 def test_attention_suppresses_keypoints_outside_the_common_view(matcher, photos):
     a = matcher.extract(photos["a"])
     change = matcher.attended_scores(a, photos["b"][:, :330])[0] / a.scores

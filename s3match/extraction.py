@@ -149,9 +149,10 @@ def extract(network: Network, fingerprint: str, images: Sequence[Prepared], sett
     descriptors, coarse, to_coarse = _describe(network, pyramids, points[:, : max(counts)])
     results = []
     for row, (count, image) in enumerate(zip(counts, images, strict=True)):
-        own = points[row, :count], logits[row, :count], descriptors[row, :count], coarse[row]
-        view = View(*own, to_coarse, image.to_view, max(image.grey.shape))
-        features = Features(view, grey[row], image.detail, image.reduction, image.mask, image.size, fingerprint)
+        # Copies, or one image's features would keep the whole batch in memory.
+        own = [values[row, :count].clone() for values in (points, logits, descriptors)]
+        view = View._make([*own, coarse[row].clone(), to_coarse, image.to_view, max(image.grey.shape)])
+        features = Features(view, grey[row].clone(), image.detail, image.reduction, image.mask, image.size, fingerprint)
         results.append(_within_mask(features))
     return results
 

@@ -35,6 +35,7 @@ class Recent:
         self.read, self.extract = read, extract
         self.sides: dict[Hashable, Side] = {}  # in order of use
         self.waiting: dict[Hashable, Features | Prepared] = {}
+        self.held = 0  # bytes
 
     def add(self, image: Input, role: str) -> Hashable:
         """The image's key. It follows content, which is read now, as a source of frames may refill a buffer or file."""
@@ -59,8 +60,8 @@ class Recent:
         for (key, image), features in zip(images.items(), self.extract(list(images.values())), strict=True):
             backdrop = Backdrop(image.size, image.grey) if isinstance(image, Prepared) else backdrop_of(image)
             self.sides[key] = Side(features, backdrop.compressed())
+            self.held += features.nbytes
         taken = [(self.sides[key_a], self.sides[key_b]) for key_a, key_b in pairs]
-        held = sum(side.features.nbytes for side in self.sides.values())
-        while held > RECENT_BYTES and len(self.sides) > 1:
-            held -= self.sides.pop(next(iter(self.sides))).features.nbytes
+        while self.held > RECENT_BYTES and len(self.sides) > 1:
+            self.held -= self.sides.pop(next(iter(self.sides))).features.nbytes
         return taken

@@ -36,6 +36,7 @@ def test_a_batch_of_images_gives_the_features_of_each(matcher, photos):
     with torch.inference_mode():
         batch = extract(matcher._network, matcher.fingerprint, prepared, matcher.settings)
     assert len(batch[0]) > len(batch[1]) > len(batch[3]) == 0
+    assert batch[1].view.descriptors.untyped_storage().nbytes() == batch[1].view.descriptors.nbytes
     for together, image in zip(batch[:3], images, strict=False):
         alone = matcher.extract(*image)
         distance, index = KDTree(alone.keypoints).query(together.keypoints)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from s3match.batches import stack
 from s3match.coordinates import fit_canvas, scaling, transform
 from s3match.devices import upload
 from s3match.features import Features, View
@@ -85,11 +86,8 @@ def _describe(network: Network, pyramids: Sequence[Encoded], points: Tensor) -> 
 
 def _find_keypoints(
     network: Network, pyramids: Sequence[Encoded], grey: Tensor, allowed: Tensor | None, count: int
-) -> tuple[Tensor, Tensor]:
-    """The best points (B, N, 2) and their logits (B, N) over all scales, with SUPPRESSED in the slots left over.
-
-    Where two scales agree, the finer one is kept.
-    """
+) -> list[tuple[Tensor, Tensor]]:
+    """Each image's best points (N, 2) and their logits (N,) over all scales. Where two agree, the finer is kept."""
     batch, height, width = grey.shape
     taken = torch.zeros(batch, height * width, dtype=torch.uint8, device=grey.device)
     around, beside = (window_offsets(radius, grey.device) for radius in (MIN_SEPARATION, 1))
@@ -108,8 +106,15 @@ def _find_keypoints(
         marks = (centre[..., None] + around[:, 1] * width + around[:, 0]) * new[..., None]
         taken.scatter_(1, marks.flatten(1).clamp(0, height * width - 1), 1)
     points, logits = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
-    logits, best = logits.topk(min(count, logits.shape[1]))
-    return gather(points, best), logits
+    rejected, order = (logits <= SUPPRESSED).sort(stable=True)
+    results = []
+    # Ranked without the rejected, ties fall the same way in any batch. Exported databases rely on the order.
+    for own, values, total in zip(
+        gather(points, order), gather(logits, order), (~rejected).sum(1).tolist(), strict=True
+    ):
+        best = values[:total].topk(min(count, total))
+        results.append((own[best.indices], best.values))
+    return results
 
 
 def is_kept(mask: np.ndarray | None, size: tuple[int, int], points: np.ndarray) -> np.ndarray:
@@ -144,14 +149,13 @@ def extract(network: Network, fingerprint: str, images: Sequence[Prepared], sett
     allowed = upload(np.stack([_allowed(image) for image in images]), device) if masked else None
     unit = grey.float().div_(255)
     pyramids = [_encode(network, unit, scale) for scale in settings.scales]
-    points, logits = _find_keypoints(network, pyramids, grey, allowed, settings.max_keypoints)
-    counts = (logits > SUPPRESSED).sum(1).tolist()
-    descriptors, coarse, to_coarse = _describe(network, pyramids, points[:, : max(counts)])
+    found = _find_keypoints(network, pyramids, grey, allowed, settings.max_keypoints)
+    descriptors, coarse, to_coarse = _describe(network, pyramids, stack([points for points, _ in found]))
     results = []
-    for row, (count, image) in enumerate(zip(counts, images, strict=True)):
+    for row, ((points, logits), image) in enumerate(zip(found, images, strict=True)):
         # Copies, or one image's features would keep the whole batch in memory.
-        own = [values[row, :count].clone() for values in (points, logits, descriptors)]
-        view = View._make([*own, coarse[row].clone(), to_coarse, image.to_view, max(image.grey.shape)])
+        own = descriptors[row, : len(points)].clone(), coarse[row].clone()
+        view = View(points, logits, *own, to_coarse, image.to_view, max(image.grey.shape))
         features = Features(view, grey[row].clone(), image.detail, image.reduction, image.mask, image.size, fingerprint)
         results.append(_within_mask(features))
     return results

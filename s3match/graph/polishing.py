@@ -11,7 +11,7 @@ from s3match.graph.rounding import Degrees, assign
 
 SCHEDULE = np.geomspace(20, 40, 10)  # starts cold enough to remember the relaxation's answer
 IPFP_STEPS, SWAPS = 30, 30
-MIN_GAIN = 1e-5  # of a swap, as a share of the objective
+MIN_GAIN = 1e-6  # of a swap, as a share of the objective
 MIN_CONTRAST = 2.0  # times the mean similarity
 MIN_AGREEMENT = 0.7  # share of the matches
 EVIDENT = 0.75  # of the way from a random pairing of edges to each edge's best

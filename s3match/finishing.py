@@ -52,7 +52,10 @@ class Plan(NamedTuple):
     to_a: np.ndarray  # (2, 2) from the original to the pass's view
     from_b: np.ndarray
     zoom: float  # original px of b for each of a
-    steps: tuple[float, ...]  # samples for each original px of a: once, or coarsely and then finely
+    steps: tuple[float, ...]  # samples for each original px of a: never, once, or coarsely and then finely
+
+
+Planned = tuple[Attempt, Plan]
 
 
 def _resolutions(features: Features) -> tuple[float, float]:
@@ -64,6 +67,8 @@ def _resolutions(features: Features) -> tuple[float, float]:
 def _plan(attempt: Attempt) -> Plan:
     a, b, best = attempt
     to_a, from_b = best.view_a.to_view[:2, :2], np.linalg.inv(best.view_b.to_view[:2, :2])
+    if best.solver == "nearest":
+        return Plan(to_a, from_b, 1.0, ())
     zoom = float(np.clip(abs(np.linalg.det(from_b @ best.typical @ to_a)) ** 0.5, 1e-3, 1e3))
     coarse, fine = np.minimum(_resolutions(a), np.multiply(_resolutions(b), zoom)).tolist()
     return Plan(to_a, from_b, zoom, (fine,) if fine < ONE_STEP * coarse else (coarse, fine))
@@ -81,10 +86,10 @@ def _image_at(features: Features, resolution: float, device: torch.device) -> tu
     return image, shrunk @ to_image
 
 
-def _align(attempts: Sequence[Attempt], step: int, points_a: Tensor, points_b: Tensor, linear: Tensor) -> Aligned:
+def _align(planned: Sequence[Planned], step: int, points_a: Tensor, points_b: Tensor, linear: Tensor) -> Aligned:
     """One step of refinement, in the originals' px. A patch that fails stays put, and has a correlation of zero."""
     seen = []
-    for (a, b, _), plan in zip(attempts, map(_plan, attempts), strict=True):
+    for (a, b, _), plan in planned:
         resolution = plan.steps[step]
         seen.append((*_image_at(a, resolution, linear.device), *_image_at(b, resolution / plan.zoom, linear.device)))
     images_a, maps_a, images_b, maps_b = zip(*seen, strict=True)
@@ -107,7 +112,8 @@ def _calibrated(probability: Tensor, looseness: Tensor) -> Tensor:
     return (CALIBRATION[0] * probability.logit(1e-4) + CALIBRATION[1] * looseness.log() + CALIBRATION[2]).sigmoid()
 
 
-def _finish(attempts: list[Attempt], settings: Settings) -> list[tuple[Found, float]]:
+def _finish(planned: list[Planned], settings: Settings) -> list[tuple[Found, float]]:
+    attempts, plans = zip(*planned, strict=True)
     images_a, images_b, passes = zip(*attempts, strict=True)
     a, b = (
         join([nodes._replace(descriptors=nodes.descriptors[:, :0]) for nodes in side])
@@ -119,14 +125,13 @@ def _finish(attempts: list[Attempt], settings: Settings) -> list[tuple[Found, fl
     points_a = _original_points(images_a, seeds.index_a * kept)
     points_b = _original_points(images_b, seeds.index_b * kept)
     if settings.refine and geometric:
-        plans = list(map(_plan, attempts))
         to_a, from_b, zoom, steps = (
             upload(np.array(values)[:, None], points_a.device, points_a.dtype) for values in zip(*plans, strict=True)
         )
         linear = from_b @ seeds.linear @ to_a
-        points_b, correlation, looseness = _align(attempts, 0, points_a, points_b, linear)
+        points_b, correlation, looseness = _align(planned, 0, points_a, points_b, linear)
         if len(plans[0].steps) > 1:
-            points_b = _align(attempts, 1, points_a, points_b, linear).points_b
+            points_b = _align(planned, 1, points_a, points_b, linear).points_b
         positions = torch.cat([points_a, points_b / zoom[..., None]], -1) * steps[..., :1]
         kept = verify(a, b, seeds._replace(linear=linear / zoom[..., None, None]), positions, kept & (correlation > 0))
     scores = _calibrated(seeds.confidence, looseness) if geometric else seeds.confidence
@@ -143,6 +148,7 @@ def finish(attempts: Sequence[Attempt], settings: Settings) -> list[tuple[Found,
 
     Nearest neighbours have no local maps, so they are neither grown nor refined.
     """
-    steps = [0 if attempt.best.solver == "nearest" else len(_plan(attempt).steps) for attempt in attempts]
+    planned = [(attempt, _plan(attempt)) for attempt in attempts]
+    steps = [len(plan.steps) for _, plan in planned]
     keys = [(count, index // LARGE_PAIRS if count > 1 else 0) for index, count in enumerate(steps)]
-    return in_groups(partial(_finish, settings=settings), attempts, keys)
+    return in_groups(partial(_finish, settings=settings), planned, keys)

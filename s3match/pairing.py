@@ -16,6 +16,7 @@ from s3match.devices import upload
 from s3match.features import View
 from s3match.graph.association import gather
 from s3match.graph.construction import Candidates, Nodes, find_candidates, mutual_neighbours
+from s3match.graph.edges import median_map
 from s3match.graph.rivals import distinctiveness
 from s3match.graph.scgm import Scgm
 from s3match.graph.seeds import Seeds, choose, confirm, spectral_scores
@@ -105,7 +106,7 @@ def _passes(pairs: Sequence[tuple[View, View]], a: Nodes, b: Nodes, seeds: Seeds
     found = seeds.confidence > 0
     # An empty slot must not point into padding that a later batch lacks.
     seeds = seeds._replace(index_a=seeds.index_a * found, index_b=seeds.index_b * found)
-    typical = seeds.linear.flatten(2).where(found[..., None], torch.nan).nanmedian(1).values
+    typical = median_map(seeds.linear, found).flatten(1)
     sums = torch.stack([seeds.confidence.sum(1), found.sum(1), distinctiveness(a, b, seeds)], 1)
     rows = zip(pairs, split(a), split(b), split(seeds), torch.cat([sums, typical], 1).tolist(), strict=True)
     return [

@@ -14,7 +14,7 @@ from s3match.geometry import SAMPLES, fundamental
 from s3match.graph.association import gather
 from s3match.graph.clusters import cluster_sum, find_clusters
 from s3match.graph.construction import Nodes
-from s3match.graph.edges import inverse
+from s3match.graph.edges import inverse, median_map
 from s3match.graph.epipolar import epipolar_distance
 from s3match.graph.neighbours import nearest
 from s3match.graph.order import crossings
@@ -66,7 +66,7 @@ def _judge(a: Nodes, b: Nodes, matches: Seeds, positions: Tensor, counted: Tenso
     def exceeds(flags: Tensor, share: float) -> Tensor:
         return (scores * flags).sum(1, keepdim=True) > share * scores.sum(1, keepdim=True)
 
-    typical = linear.where(present[..., None, None], torch.nan).nanmedian(1).values
+    typical = median_map(linear, present)
     belief = scores * (size / size.amax(1, keepdim=True).clamp_min(1)).sqrt()
     crossed = over_cluster(crossings(positions, typical, belief)) > CROSSED
     if (contested := exceeds(crossed, CONTESTED)).any():

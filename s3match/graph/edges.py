@@ -91,6 +91,11 @@ def inverse(matrix: Tensor) -> Tensor:
     return (torch.stack([d, -b, -c, a], -1) / (a * d - b * c)[..., None]).unflatten(-1, (2, 2))
 
 
+def median_map(linear: Tensor, chosen: Tensor) -> Tensor:
+    """The entrywise median (P, 2, 2) of the `chosen` (P, M) among maps (P, M, 2, 2); NaN if there are none."""
+    return linear.where(chosen[..., None, None], torch.nan).nanmedian(1).values
+
+
 def fit_local_affine(edges: Edges, weights: Tensor, start: Tensor, rounds: int) -> LocalAffine:
     """Each match's affine map, fitted robustly to its neighbours alone, from `start` (P, C or 1, 2, 2)."""
     vectors = edges.vectors

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from s3match.graph.association import gather
-from s3match.graph.edges import inverse
+from s3match.graph.edges import inverse, median_map
 from s3match.graph.seeds import Seeds
 
 FAR, NEAR = 0.4, 0.24  # as `difference`: from every map already known, and from the others of a group
@@ -26,7 +26,7 @@ def other_maps(seeds: Seeds, known: Tensor, count: int) -> tuple[Tensor, Tensor]
     for _ in range(count):
         groups = alike & free[:, None] & free[:, :, None]
         group = gather(groups, groups.sum(2).argmax(1, keepdim=True))[:, 0]
-        maps.append(linear.where(group[..., None, None], torch.nan).nanmedian(1).values)
+        maps.append(median_map(linear, group))
         sizes.append(group.sum(1))
         free = free & (difference(linear, maps[-1][:, None]) > FAR)
     return torch.stack(maps, 1), torch.stack(sizes, 1)

@@ -23,6 +23,7 @@ MOST_TURN, MOST_ZOOM, MOST_STRETCH = 12.0, 1.3, 1.3  # degrees and ratios that c
 STEEPEST = 30.0  # foreshortening, as a ratio
 SLIVER = 0.1  # of a view's area
 IDENTITY = np.eye(2)
+FROM_ABOVE = np.diag([0.85, 1.7])  # undoes the foreshortening of a floor that is seen at 30°
 
 Warps = tuple[np.ndarray, np.ndarray]  # (2, 2) each, of the two images' own views
 Views = tuple[View, View]
@@ -31,6 +32,11 @@ Views = tuple[View, View]
 def _tilt(factor: float, degrees: float) -> np.ndarray:
     """Foreshortening by `factor` along a direction."""
     return rotation(degrees) @ np.diag([factor**-0.75, factor**0.25]) @ rotation(-degrees)
+
+
+def floor_turn(degrees: float) -> np.ndarray:
+    """How a floor or a table changes in the image when an upright camera circles it by `degrees`."""
+    return np.linalg.inv(FROM_ABOVE) @ rotation(degrees) @ FROM_ABOVE
 
 
 @cache
@@ -52,6 +58,7 @@ def hypotheses(depth: int) -> list[list[Warps]]:
     quarters, diagonals = (list(map(rotation, degrees)) for degrees in ((90, 270, 180), (45, 135, 225, 315)))
     rounds = [
         zoomed([IDENTITY]) + [(IDENTITY, turn) for turn in quarters],
+        [(FROM_ABOVE, FROM_ABOVE @ floor_turn(degrees)) for degrees in (40, -40, 75, -75, 110, -110)],
         zoomed(quarters),
         either_side([_tilt(2.5, degrees) * 1.2 for degrees in (0, 90)]) + grazing([0]),
         [(IDENTITY, turn) for turn in diagonals] + zoomed(diagonals),

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from s3match.alignment import own_linear
+from s3match.alignment import floor_turn, own_linear
 from s3match.batches import join
-from s3match.coordinates import rotation
 from s3match.devices import upload
 from s3match.extraction import redescribe
 from s3match.features import Features, View
@@ -87,6 +86,6 @@ def remainders(network: Network, attempts: Sequence[Attempt], scale: float) -> l
         if max(count_a / len(a), count_b / len(b)) <= SPREAD and min(len(index_a), len(index_b)) >= FEWEST:
             rest, linear = replace(b, view=_subset(b.view, index_b)), own_linear(b, best.view_b) * scale
             view_a = _subset(best.view_a, index_a)
-            pairs = [(view_a, redescribe(network, rest, rotation(turn) @ linear, (1.0,))) for turn in TURNS]
+            pairs = [(view_a, redescribe(network, rest, floor_turn(turn) @ linear, (1.0,))) for turn in TURNS]
         results.append(Remainder(pairs, index_a, index_b))
     return results

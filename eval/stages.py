@@ -33,9 +33,9 @@ STAGES = {
     "Attention and selection": ("attention", "pairing"),
     "Candidates": ("construction",),
     "SCGM": ("scgm",),
-    "Seeds and growth": ("seeds", "growth", "surfaces", "retries", "pipeline"),
+    "Seeds and growth": ("seeds", "growth", "copies", "surfaces", "retries", "pipeline"),
     "Refinement": ("finishing", "refinement"),
-    "Verification": ("verification",),
+    "Verification": ("verification", "scoring"),
 }
 STAGE_OF = {module: stage for stage, modules in STAGES.items() for module in modules}
 LOOKUPS = ("index", "index_select", "gather", "embedding_bag", "grid_sampler")  # these read only what they return

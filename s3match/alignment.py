@@ -24,6 +24,7 @@ STEEPEST = 30.0  # foreshortening, as a ratio
 SLIVER = 0.1  # of a view's area
 IDENTITY = np.eye(2)
 FROM_ABOVE = np.diag([0.85, 1.7])  # undoes the foreshortening of a floor that is seen at 30°
+FLOOR_ROUND = 1  # among `hypotheses`
 
 Warps = tuple[np.ndarray, np.ndarray]  # (2, 2) each, of the two images' own views
 Views = tuple[View, View]

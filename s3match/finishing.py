@@ -14,11 +14,13 @@ from s3match.devices import upload
 from s3match.features import Features
 from s3match.graph.association import gather
 from s3match.graph.construction import Nodes
+from s3match.graph.copies import without_wrong_copies
 from s3match.graph.growth import grow
 from s3match.graph.seeds import Seeds, confirm
 from s3match.matches import Found
 from s3match.outcomes import Attempt
 from s3match.refinement import Aligned, align_patches
+from s3match.scoring import refined_scores, unrefined_scores
 from s3match.settings import Settings
 from s3match.verification import verify
 from s3match.warping import resize
@@ -27,10 +29,6 @@ MIN_CORRELATION = 0.65
 LONGEST_MOVE = 4.0  # px of the image that refinement sees
 ONE_STEP = 1.5  # the ratio of the finest pixels to the network's, under which refinement starts on them
 LARGE_PAIRS = 8  # that are refined together, as their finest pixels take up to 80 MB a pair
-# A score's logit, from the solver's logit, the logarithm of a patch's looseness, and 1. A fit to held-out scenes gives
-# 4.6 for the last, but its epipolar test passes some wrong matches.
-CALIBRATION = (0.62, -1.9, 4.2)
-UNREFINED = 3.0  # the looseness that stands in without refinement
 
 
 def _compact(seeds: Seeds) -> Seeds:
@@ -41,9 +39,10 @@ def _compact(seeds: Seeds) -> Seeds:
 
 
 def _grown(a: Nodes, b: Nodes, seeds: Seeds, side_b: int, rounds: int) -> Seeds:
+    seeds = without_wrong_copies(a, b, _compact(seeds), side_b)
     for _ in range(rounds):
-        seeds = confirm(a.points, b.points, *_compact(grow(a, b, _compact(seeds), side_b)))
-    return _compact(seeds)
+        seeds = _compact(confirm(a.points, b.points, *_compact(grow(a, b, seeds, side_b))))
+    return seeds
 
 
 class Plan(NamedTuple):
@@ -107,11 +106,6 @@ def _original_points(images: Sequence[Features], index: Tensor) -> Tensor:
     return transform(np.linalg.inv([features.view.to_view for features in images]), gather(points, index))
 
 
-def _calibrated(probability: Tensor, looseness: Tensor) -> Tensor:
-    """Scores that count what refinement saw, which the solver's probabilities do not."""
-    return (CALIBRATION[0] * probability.logit(1e-4) + CALIBRATION[1] * looseness.log() + CALIBRATION[2]).sigmoid()
-
-
 def _finish(planned: list[Planned], settings: Settings) -> list[tuple[Found, float]]:
     attempts, plans = zip(*planned, strict=True)
     images_a, images_b, passes = zip(*attempts, strict=True)
@@ -120,8 +114,9 @@ def _finish(planned: list[Planned], settings: Settings) -> list[tuple[Found, flo
         for side in zip(*((found.a, found.b) for found in passes), strict=True)
     )
     geometric, side_b = passes[0].solver != "nearest", max(found.view_b.side for found in passes)
-    seeds = _grown(a, b, join([found.seeds for found in passes]), side_b, settings.growth_rounds if geometric else 0)
-    kept, looseness = seeds.confidence > 0, torch.full_like(seeds.confidence, UNREFINED)
+    seeds = join([found.seeds for found in passes])
+    seeds = _grown(a, b, seeds, side_b, settings.growth_rounds) if geometric else _compact(seeds)
+    kept, scores = seeds.confidence > 0, unrefined_scores(seeds.confidence) if geometric else seeds.confidence
     points_a = _original_points(images_a, seeds.index_a * kept)
     points_b = _original_points(images_b, seeds.index_b * kept)
     if settings.refine and geometric:
@@ -133,12 +128,14 @@ def _finish(planned: list[Planned], settings: Settings) -> list[tuple[Found, flo
         if len(plans[0].steps) > 1:
             points_b = _align(planned, 1, points_a, points_b, linear).points_b
         positions = torch.cat([points_a, points_b / zoom[..., None]], -1) * steps[..., :1]
-        kept = verify(a, b, seeds._replace(linear=linear / zoom[..., None, None]), positions, kept & (correlation > 0))
-    scores = _calibrated(seeds.confidence, looseness) if geometric else seeds.confidence
-    parts = torch.stack(seeds[:2], -1), points_a, points_b, scores, seeds.confidence, kept
-    *fields, probabilities, masks = (values.numpy(force=True) for values in parts)
+        unzoomed = seeds._replace(linear=linear / zoom[..., None, None])
+        kept, support, distance = verify(a, b, unzoomed, positions, kept & (correlation > 0))
+        scores = refined_scores(seeds.confidence, looseness, support, distance)
+    likely = kept & (scores >= settings.min_score) if geometric else kept
+    parts = torch.stack(seeds[:2], -1), points_a, points_b, scores, (seeds.confidence * kept).sum(1), likely
+    *fields, evidence, masks = (values.numpy(force=True) for values in parts)
     return [
-        (Found._make([*(values[row, mask] for values in fields), found.solver]), float(probabilities[row, mask].sum()))
+        (Found._make([*(values[row, mask] for values in fields), found.solver]), float(evidence[row]))
         for row, (found, mask) in enumerate(zip(passes, masks, strict=True))
     ]
 
@@ -146,7 +143,7 @@ def _finish(planned: list[Planned], settings: Settings) -> list[tuple[Found, flo
 def finish(attempts: Sequence[Attempt], settings: Settings) -> list[tuple[Found, float]]:
     """Each pair's matches, and their evidence: the sum of the solver's probabilities.
 
-    Nearest neighbours have no local maps, so they are neither grown nor refined.
+    Nearest neighbours have no local maps, so they are neither grown nor refined, and their scores are no probabilities.
     """
     planned = [(attempt, _plan(attempt)) for attempt in attempts]
     steps = [len(plan.steps) for _, plan in planned]

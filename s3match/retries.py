@@ -31,6 +31,15 @@ REPEATED = 0.6  # the distinctiveness under which a pass may have matched the wr
 SHORTLIST = 2  # hypotheses of each round of the search that go to the solver
 KEPT_PROBES = 256  # views of the search, of about 0.4 MB, that later pairs with the same image use again
 STRENGTH = attrgetter("strength")
+SHEARED, STILL_SHEARED = 1.7, 1.45  # the ratio of the typical map's stretches, in a first pass and in an aligned one
+FIRM = 0.93  # the seeds' mean probability, from which shear has done no harm
+WAVERING = 0.62  # and under which even a strong pass may be a floor seen from another side
+MOST_ALIGNED, GAIN = 3, 1.15  # passes in a row, and the factor of strength that earns the next
+
+
+def _slides(found: Pass, shear: float) -> bool:
+    """Whether seeds may have slid along edges. Descriptors survive a shear that moves keypoints."""
+    return BELIEVED <= found.strength < FIRM * found.seed_count and bool(np.linalg.cond(found.typical) > shear)
 
 
 class Retries:
@@ -65,16 +74,21 @@ class Retries:
         """A second pass, where it is likely to pay."""
 
         def pays(found: Pass) -> bool:
+            if _slides(found, SHEARED):
+                return True
             if AMPLE / 2 < found.strength / self.count < AMPLE:
                 return not alignment.is_aligned(found.typical)
             return HINT <= found.strength < AMPLE * self.count
 
-        def merged(weak: list[Attempt]) -> list[Attempt]:
-            both = ((old.best, new.best) for old, new in zip(weak, self._aligned(weak), strict=True))
-            passes = [merge(*sorted(two, key=STRENGTH, reverse=True)) for two in both]
-            return [old._replace(best=best) for old, best in zip(weak, passes, strict=True)]
+        return revise(self._converge, attempts, [pays(attempt.best) for attempt in attempts])
 
-        return revise(merged, attempts, [pays(attempt.best) for attempt in attempts])
+    def _converge(self, attempts: list[Attempt], passes: int = MOST_ALIGNED) -> list[Attempt]:
+        """Aligned passes while they gain and shear remains. Seeds that slide understate it, so one is seldom enough."""
+        merged, again = [], []
+        for old, (_, _, new) in zip(attempts, self._aligned(attempts), strict=True):
+            merged.append(old._replace(best=merge(*sorted((old.best, new), key=STRENGTH, reverse=True))))
+            again.append(passes > 1 and new.strength > GAIN * old.best.strength and _slides(new, STILL_SHEARED))
+        return revise(partial(self._converge, passes=passes - 1), merged, again)
 
     def _search(self, attempts: list[Attempt], depth: int = 0) -> list[Attempt]:
         """Each round's warps from `depth` on, for the pairs that are still weak."""
@@ -93,7 +107,8 @@ class Retries:
     def _is_weak(self, found: Pass, depth: int) -> bool:
         share = THOROUGH if self.settings.search > 1 and self._is_repeated(found) else FAIR if depth else SURE
         fell_back = found.solver != self.pairing.first_solver
-        return fell_back or found.strength < share * max(self.count, alignment.PROBE_KEYPOINTS)
+        wavers = depth <= alignment.FLOOR_ROUND and found.strength < WAVERING * found.seed_count
+        return fell_back or wavers or found.strength < share * max(self.count, alignment.PROBE_KEYPOINTS)
 
     def _try(self, attempts: list[Attempt], warps: list[alignment.Warps]) -> list[Attempt]:
         """Small views under all `warps`; the solver on the most promising; full views under the best of those."""

@@ -1,7 +1,7 @@
 """Settings and their named presets."""
 
 from dataclasses import dataclass, fields, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 MAX_KEYPOINTS = 32768
@@ -22,6 +22,7 @@ class Settings:
     search: int = 1  # when the first pass fails: 0 gives up, 1 tries turns, zooms and tilts, 2 also combines them
     growth_rounds: int = 1
     facets: int = 0  # further surfaces of a pair that each get an aligned pass
+    min_score: float = 0.5  # a match that is less likely to be right is left out
 
     def __post_init__(self) -> None:
         limits = {
@@ -36,6 +37,9 @@ class Settings:
             if not isinstance(value, Integral) or not least <= int(value) <= most:
                 raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
             object.__setattr__(self, name, int(value))
+        if not isinstance(self.min_score, Real) or not 0 <= self.min_score <= 1:
+            raise ValueError(f"min_score must be a number from 0 to 1, not {self.min_score!r}")
+        object.__setattr__(self, "min_score", float(self.min_score))
         object.__setattr__(self, "scales", tuple(map(float, self.scales)))
         if not self.scales or not all(0.1 <= scale <= 2 for scale in self.scales):
             raise ValueError(f"scales must be one or more factors from 0.1 to 2, not {self.scales!r}")

@@ -110,6 +110,7 @@ def test_a_mask_of_the_wrong_size(matcher, assets):
         ({"device": "gpu"}, "'gpu'"),
         ({"max_keypoints": 10**6}, "max_keypoints .*32768"),
         ({"max_size": 0}, "max_size"),
+        ({"min_score": 50}, "min_score .*0 to 1"),
         ({"keypoints": 100}, "'keypoints'.*max_keypoints"),
         ({"weights": "nowhere.safetensors"}, "nowhere.safetensors"),
         ({"weights": __file__}, "test_inputs_errors.py"),

@@ -84,6 +84,35 @@ def test_a_real_pair_agrees_with_its_true_disparity(assets, preset, solver):
     assert np.all(np.diff(matches.scores) <= 0) and 0 < matches.scores[-1] <= matches.scores[0] <= 1
 
 
+def test_scores_say_how_often_matches_are_right_and_unlikely_ones_are_left_out(matcher, photos):
+    homography = TILTED @ about_centre(photos["a"], np.diag([0.6, 0.9]), (741, 500))
+    blurred = cv2.GaussianBlur(warped(photos["a"], homography, (741, 500)), (0, 0), 4)
+    every = s3match.Matcher(device="cpu", min_score=0).match(photos["a"], blurred)
+    right = np.linalg.norm(errors(every, homography), axis=1) < 3
+    sure, unlikely = every.scores > 0.9, every.scores < 0.5
+    assert abs(right[sure].mean() - every.scores[sure].mean()) < 0.05
+    assert unlikely.sum() > 10 and right[unlikely].mean() < right[sure].mean() - 0.25
+    assert np.array_equal(matcher.match(photos["a"], blurred).indices, every.indices[~unlikely])
+
+
+@pytest.mark.parametrize(
+    ("name", "pitch", "degrees", "precision"), [("a", 17, 75, 0.82), ("a", 22, 47, 0.82), ("coffee", 23, 43, 0.6)]
+)
+def test_a_floor_is_matched_from_two_sides(matcher, photos, name, pitch, degrees, precision):
+    """The cup is mostly smooth rims, along which points still slide by a few px."""
+
+    def camera(degrees):
+        """From the floor's px to the view of a camera that looks down on its centre."""
+        turn = about_centre(photos[name], cv2.getRotationMatrix2D((0, 0), degrees, 1)[:, :2], (0, 0))
+        pose = np.array([[1, 0, 0], [0, np.sin(np.radians(pitch)), 0], [0, -np.cos(np.radians(pitch)), 900]])
+        return np.array([[700, 0, 320], [0, 700, 240], [0, 0, 1]]) @ pose @ turn
+
+    first, second = camera(0), camera(degrees)
+    matches = matcher.match(*(warped(photos[name], view, (640, 480)) for view in (first, second)))
+    right = np.linalg.norm(errors(matches, second @ np.linalg.inv(first)), axis=1) < 2
+    assert right.sum() > 250 and right.mean() > precision
+
+
 def test_the_nearest_solver_gives_the_mutual_neighbours_of_the_descriptors(photos):
     matcher = s3match.Matcher(device="cpu", max_keypoints=500, attention=False)
     a, b = matcher.extract(photos["a"]), matcher.extract(photos["b"])

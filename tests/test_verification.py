@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from s3match.coordinates import rotation
 from s3match.graph.clusters import find_clusters
 from s3match.graph.construction import Nodes
-from s3match.graph.neighbours import nearest
+from s3match.graph.copies import without_wrong_copies
 from s3match.graph.order import crossings
 from s3match.graph.seeds import Seeds
 from s3match.verification import verify
@@ -35,15 +35,14 @@ def kept(positions, patch_has_copy, copies=slice(PATCH)):
     a, b = (Nodes(points[None], None, None, None, looks[None], None) for points in positions.chunk(2, 1))
     index = torch.arange(count)[None]
     matches = Seeds(index, index, torch.full((1, count), 0.95), torch.eye(2).repeat(1, count, 1, 1))
-    return verify(a, b, matches, positions[None], index >= 0)[0].float()
+    return verify(a, b, matches, positions[None], index >= 0).kept[0].float()
 
 
 @given(st.integers(0, 10**6))
 def test_clusters_are_the_surfaces(seed):
     positions = scene(seed, [-60, 40])[None]
     valid = torch.ones(1, WALL + PATCH, dtype=torch.bool)
-    neighbours, linear = nearest(positions, positions, valid, 12), torch.eye(2).expand(1, WALL + PATCH, 2, 2)
-    wall, patch = find_clusters(positions, linear, valid, neighbours)[0].split(WALL)
+    wall, patch = find_clusters(positions, torch.eye(2).expand(1, WALL + PATCH, 2, 2), valid).labels[0].split(WALL)
     assert (wall == wall.mode().values).float().mean() > 0.98 and (patch == WALL).all() and (wall < WALL).all()
 
 
@@ -70,6 +69,24 @@ def test_repeated_structure_stays_beside_a_larger_moving_object(shift):
 
 def test_repeated_structure_at_another_depth_stays():
     assert kept(scene(0, [-20, 0]), patch_has_copy=True).mean() > 0.98
+
+
+@pytest.mark.parametrize("has_copy", [True, False])
+def test_seeds_along_their_epipolar_lines_go_only_if_the_wall_predicts_a_look_alike(has_copy):
+    """The wall's map puts a second set of keypoints where the patch's partners would be if it lay on the wall."""
+    generator, count = torch.Generator().manual_seed(0), WALL + PATCH
+    points_a = torch.rand(count, 2, generator=generator) * 400
+    points_a[WALL:] = points_a[WALL:] / 5 + torch.tensor([400, 150])
+    points_b = torch.cat([points_a, points_a[WALL:]])
+    points_b[WALL:count, 0] += 120
+    looks = F.normalize(torch.randn(count + PATCH, 64, generator=generator), dim=1) * 22**0.5
+    if has_copy:
+        looks[count:] = looks[WALL:count]
+    a, b = (Nodes(x[None], x[None, :, 0] >= 0, None, None, looks[None, : len(x)], None) for x in (points_a, points_b))
+    index = torch.arange(count)[None]
+    seeds = Seeds(index, index, torch.full((1, count), 0.9), torch.eye(2).repeat(1, count, 1, 1))
+    wall, patch = (without_wrong_copies(a, b, seeds, 640).confidence[0] > 0).split(WALL)
+    assert wall.all() and (patch != has_copy).all()
 
 
 def test_lens_distortion_costs_no_matches():

@@ -71,7 +71,7 @@ def hypotheses(depth: int) -> list[list[Warps]]:
         rounds.append([(2 * _tilt(3, degrees), 2 * _tilt(3, degrees + 90)) for degrees in range(0, 180, 45)])
         tilted = either_side([_tilt(3, 0), _tilt(3, 90)])
         rounds.append([(1.3 * a, 1.3 * turn @ b) for (a, b), turn in product(tilted, quarters + diagonals)])
-    return rounds if depth else []
+    return rounds
 
 
 def probe(network: Network, features: Features, warp: np.ndarray, count: int = PROBE_KEYPOINTS) -> View:

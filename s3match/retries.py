@@ -42,6 +42,10 @@ def _slides(found: Pass, shear: float) -> bool:
     return BELIEVED <= found.strength < FIRM * found.seed_count and bool(np.linalg.cond(found.typical) > shear)
 
 
+def _wavers(found: Pass) -> bool:
+    return found.strength < WAVERING * found.seed_count
+
+
 class Retries:
     def __init__(self, pairing: Pairing, settings: Settings) -> None:
         self.pairing, self.network, self.settings = pairing, pairing.network, settings
@@ -51,8 +55,9 @@ class Retries:
         )
 
     def __call__(self, attempts: list[Attempt]) -> list[Attempt]:
-        attempts = self._search(self._realign(attempts))
+        attempts = self._realign(attempts)
         if self.settings.search:
+            attempts = self._search(attempts)
             attempts = revise(self._disambiguate, attempts, [self._is_hesitant(best) for _, _, best in attempts])
             modest = [BELIEVED <= best.strength < RICH * self.count for _, _, best in attempts]
             attempts = revise(self._explore, attempts, modest)
@@ -90,16 +95,19 @@ class Retries:
             again.append(passes > 1 and new.strength > GAIN * old.best.strength and _slides(new, STILL_SHEARED))
         return revise(partial(self._converge, passes=passes - 1), merged, again)
 
-    def _search(self, attempts: list[Attempt], depth: int = 0) -> list[Attempt]:
-        """Each round's warps from `depth` on, for the pairs that are still weak."""
-        if depth == len(self.rounds):
-            return attempts
-        weak = [self._is_weak(attempt.best, depth) for attempt in attempts]
-        doubtful = [i for i, (_, _, best) in enumerate(attempts) if not (depth or weak[i]) and self._is_repeated(best)]
+    def _search(self, attempts: list[Attempt]) -> list[Attempt]:
+        """Each round's warps, for the pairs that are still weak."""
+        weak = [self._is_weak(best, 0) for _, _, best in attempts]
+        doubtful = [i for i, (_, _, best) in enumerate(attempts) if not weak[i] and self._is_repeated(best)]
         turned = alignment.look_turned(self.network, [attempts[index][:2] for index in doubtful])
         for index, flag in zip(doubtful, turned, strict=True):
             weak[index] = flag
-        return revise(lambda rest: self._search(self._try(rest, self.rounds[depth]), depth + 1), attempts, weak)
+        for depth, warps in enumerate(self.rounds):
+            floor = depth == alignment.FLOOR_ROUND
+            chosen = [flag or (floor and _wavers(best)) for flag, (_, _, best) in zip(weak, attempts, strict=True)]
+            attempts = revise(partial(self._try, warps=warps), attempts, chosen)
+            weak = [flag and self._is_weak(best, depth + 1) for flag, (_, _, best) in zip(weak, attempts, strict=True)]
+        return attempts
 
     def _is_repeated(self, found: Pass) -> bool:
         return found.strength < CERTAIN * self.count and found.distinctiveness < REPEATED
@@ -107,8 +115,7 @@ class Retries:
     def _is_weak(self, found: Pass, depth: int) -> bool:
         share = THOROUGH if self.settings.search > 1 and self._is_repeated(found) else FAIR if depth else SURE
         fell_back = found.solver != self.pairing.first_solver
-        wavers = depth <= alignment.FLOOR_ROUND and found.strength < WAVERING * found.seed_count
-        return fell_back or wavers or found.strength < share * max(self.count, alignment.PROBE_KEYPOINTS)
+        return fell_back or found.strength < share * max(self.count, alignment.PROBE_KEYPOINTS)
 
     def _try(self, attempts: list[Attempt], warps: list[alignment.Warps]) -> list[Attempt]:
         """Small views under all `warps`; the solver on the most promising; full views under the best of those."""

@@ -159,6 +159,12 @@ def test_two_photos_give_a_model_that_keeps_out_of_their_masks(tmp_path):
     assert whole < 50 < 97 < masked
 
 
+def test_photos_only_three_degrees_apart_give_a_model(tmp_path):
+    views = 0, 0.4, 0.44
+    model = s3match.reconstruct(save_room(tmp_path / "images", views), tmp_path / "out", **QUICK).models[0]
+    assert worst_error(model, {f"{view}.jpg": view for view in views}) < 2
+
+
 @pytest.mark.parametrize(
     ("photos", "cause"),
     [
@@ -166,6 +172,7 @@ def test_two_photos_give_a_model_that_keeps_out_of_their_masks(tmp_path):
         ([(0, 0, 1.0)], "only one usable image"),
         ([(0, 0, 1.0), (3, 1, 1.0)], "do not overlap"),
         ([(2, 0, 1.0), (2, 0, 1.05)], "no parallax"),
+        ([(2, 0, 1.0), (2, 0, 1.15), (2, 0, 1.3)], "no parallax"),
     ],
 )
 def test_hopeless_folders_end_with_the_cause(tmp_path, photos, cause):

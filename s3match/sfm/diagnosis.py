@@ -3,13 +3,10 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import pycolmap
-
 from s3match.sfm.database import Geometries
 from s3match.sfm.jobs import MIN_INLIERS
+from s3match.sfm.parallax import flat_share
 from s3match.sfm.tracks import Link, Pair, Scene
-
-Kind = pycolmap.TwoViewGeometryConfiguration
 
 
 def why_left_out(scene: Scene, links: Mapping[Pair, Link], placed: Collection[int]) -> dict[str, str]:
@@ -47,8 +44,7 @@ def require_overlap(scene: Scene, links: Mapping[Pair, Link], folder: Path) -> N
 
 
 def why_no_model(geometries: Geometries, scene: Scene) -> str:
-    flat = [Kind(geometry.config) in (Kind.PLANAR_OR_PANORAMIC, Kind.WATERMARK) for geometry in geometries.values()]
-    if flat and all(flat):
+    if flat_share(geometries) == 1:
         return "the photos overlap but show no parallax: they were taken from one spot, or show only a plane"
     most = max(map(len, scene.matches.values()))
     return f"the photos overlap too little, or were taken too close together: the best pair has {most} matches"

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from tempfile import mkdtemp
 
 import numpy as np
@@ -13,11 +14,16 @@ from s3match.sfm.adjustment import adjust, drop_outliers, typical_errors, with_c
 from s3match.sfm.cameras import Calibration, camera_of
 from s3match.sfm.database import Geometries, estimate_geometries, write_database
 from s3match.sfm.engines import progress_bar, usable_cores
+from s3match.sfm.parallax import flat_share, from_one_spot
 from s3match.sfm.tracks import Scene
 
 PLACING_MATCHES = 120  # of each pair
 LONG_TRACK = 5  # views; longer ones are not preferred, as they crowd into one part of a scene
 MAPPER_ERROR = 4.0  # px at the usual size
+NARROW_START = 8.0  # degrees between the first pair's rays; the mapper relaxes it to a quarter
+MOSTLY_FLAT = 0.5  # the share of flat pairs, over which such a start may be a turn on the spot
+FEW_PHOTOS = 5  # so few may settle in a wrong shape, and are cheap to map again
+RESTARTS = 5
 SAME_FOCAL = 0.03  # relative difference
 BETTER_FIT = 0.7  # of the reprojection error
 FEWEST_POINTS = 15  # of a photo that stays in a model
@@ -40,6 +46,8 @@ class Mapper:
     def run(self, calibration: Calibration, database: Path) -> Models:
         """The models, largest first. Also writes their database, whose cameras are those that mapping confirmed."""
         geometries = estimate_geometries(self.scene, calibration)
+        if from_one_spot(geometries, self.scene):
+            return []
         models = self._place(calibration, geometries)
         if calibration.guessed:
             models, calibration = self._test_sharing(models, calibration, geometries)
@@ -78,6 +86,23 @@ class Mapper:
         return options
 
     def _place(self, calibration: Calibration, geometries: Geometries) -> Models:
+        """A few photos, or any of which no third was placed, are mapped again from a pair with less parallax, or with
+        one camera behind the other. Distortion is then left to the last adjustment, as such a pair would explain its
+        parallax by it."""
+        options, photos = self._options(calibration), len(self.scene.photos)
+        tries = [self._map(calibration, geometries, options)]
+        started = _merit(tries[0])[0] >= min(3, photos)
+        if self.kind == "incremental" and (photos <= FEW_PHOTOS if started else flat_share(geometries) <= MOSTLY_FLAT):
+            options.ba_refine_extra_params = False
+            options.mapper.mergedict({"init_min_tri_angle": NARROW_START, "init_max_forward_motion": 1.0})
+            for seed in range(RESTARTS if photos <= FEW_PHOTOS else 1):
+                options.random_seed = seed
+                tries.append(self._map(calibration, geometries, options))
+        return max(tries, key=lambda models: (*_merit(models), -_mean_error(models)))
+
+    def _map(
+        self, calibration: Calibration, geometries: Geometries, options: pycolmap.IncrementalPipelineOptions
+    ) -> Models:
         folder = Path(mkdtemp(dir=self.work))
         database = folder / "placing.db"
         write_database(database, _thinned(self.scene), calibration, geometries)
@@ -86,12 +111,12 @@ class Mapper:
                 models = _map_globally(database, calibration)
             else:
                 models = pycolmap.incremental_mapping(
-                    database, folder, folder, self._options(calibration), "", lambda: _show(bar, 2), lambda: _show(bar)
+                    database, folder, folder, options, "", lambda: _show(bar, 2), lambda: _show(bar)
                 )
             bar.update(len(self.scene.photos) - bar.n)
         kept, placed = [], set[int]()
         for model in models.values():
-            _drop_unsound(model, self._options(calibration))
+            _drop_unsound(model, options)
         for model in sorted(models.values(), key=lambda model: (-model.num_reg_images(), -model.num_points3D())):
             if len(set(model.reg_image_ids()) - placed) >= 2:  # others only repeat a part of a larger one
                 placed.update(model.reg_image_ids())
@@ -184,6 +209,10 @@ def _focal(model: pycolmap.Reconstruction, image_id: int) -> float:
 def _merit(models: Models) -> tuple[int, int]:
     """The photos in the largest model, and in all of them."""
     return max((m.num_reg_images() for m in models), default=0), len({i for m in models for i in m.reg_image_ids()})
+
+
+def _mean_error(models: Models) -> float:
+    return fmean([error for model in models for error in typical_errors(model).values()] or [0])
 
 
 def _focal_groups(models: Models, calibration: Calibration) -> dict[int, int]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from s3match.sfm.pipeline import export as export
     from s3match.sfm.pipeline import reconstruct as reconstruct
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 _MODULES = {
     "match": "matcher",
     "Matcher": "matcher",

@@ -51,7 +51,7 @@ class Settings:
 
 
 PRESETS = {
-    "fast": Settings(max_keypoints=640, max_size=512, scales=(0.625,), search=0),
+    "fast": Settings(max_keypoints=640, max_size=512, scales=(0.625,), search=0, min_score=0),
     "balanced": Settings(),
     "accurate": Settings(
         max_keypoints=5120, max_size=1024, scales=(1.0, 0.7, 0.45), search=2, growth_rounds=2, facets=2

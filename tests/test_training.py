@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 import s3match
 from s3match.cli import main
-from s3match.training import budget, losses, network, objective, scenes, views
+from s3match.training import budget, feeding, losses, network, objective, scenes, views
 from s3match.weights import load_weights
 
 
@@ -65,6 +66,13 @@ def test_a_scene_follows_its_correspondence_map(photos, matcher):
     assert len(errors) > 200 and np.nanmedian(errors) < 1
 
 
+def test_workers_make_the_batch_of_each_seed_in_turn(photos):
+    batches = feeding.Batches(list(photos.values()), 2, 64)
+    first, second = islice(batches.ahead(7), 2)
+    assert all(map(torch.equal, [*first, *second], [*batches[7], *batches[8]]))
+    assert first[0].shape == (4, 64, 64) and not torch.equal(first[0], second[0])
+
+
 @pytest.fixture
 def train(assets, monkeypatch):
     monkeypatch.setattr(network, "VIEW_SIZE", 96)
@@ -92,8 +100,11 @@ def test_an_interrupted_run_resumes_to_the_same_weights(train, tmp_path, monkeyp
     assert halfway != whole == parts
 
 
-def test_fine_tuning_gives_a_network_and_an_scgm_that_match(train, tmp_path, photos):
-    train(tmp_path, "--steps", "12")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_fine_tuning_gives_a_network_and_an_scgm_that_match(train, tmp_path, photos, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    train(tmp_path, "--steps", "12", "--device", device)
     tuned = s3match.Matcher(weights=tmp_path / "weights.safetensors")
     matches = tuned.match(photos["a"], photos["b"])
     assert tuned.fingerprint != load_weights().fingerprint and matches.solver == "scgm" and len(matches) > 500

@@ -4,7 +4,6 @@ import json
 import math
 import subprocess
 import sys
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import torch
 
 import s3match
 from s3match.cli import main
-from s3match.training import budget, feeding, losses, network, objective, scenes, views
+from s3match.training import budget, losses, network, objective, scenes, views
 from s3match.weights import load_weights
 
 
@@ -64,13 +63,6 @@ def test_a_scene_follows_its_correspondence_map(photos, matcher):
         x, y = matches.points_b.round().astype(int).T
         errors += list(np.linalg.norm(scene.b_to_a[y, x] - matches.points_a, axis=1))
     assert len(errors) > 200 and np.nanmedian(errors) < 1
-
-
-def test_workers_make_the_batch_of_each_seed_in_turn(photos):
-    batches = feeding.Batches(list(photos.values()), 2, 64)
-    first, second = islice(batches.ahead(7), 2)
-    assert all(map(torch.equal, [*first, *second], [*batches[7], *batches[8]]))
-    assert first[0].shape == (4, 64, 64) and not torch.equal(first[0], second[0])
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Training the network on warped photos."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from s3match.devices import upload
 from s3match.network.model import Network
 from s3match.training import workers
 from s3match.training.budget import Budget, fit
-from s3match.training.feeding import Batch, Batches
 from s3match.training.muon import Muon
 from s3match.training.objective import network_losses
+from s3match.training.views import Distortion, random_pair
 from s3match.weights import save_weights
 
 RATE, FINE_TUNING_RATE = 0.012, 0.002
 VIEW_SIZE = 320  # px
 PAIRS = 3  # a step on a CPU; a GPU takes GPU_PAIRS
-GPU_PAIRS = 32
+GPU_PAIRS = 16
 AVERAGING = 0.998  # decay of the running average of weights, which is what is saved
 VALIDATION_BATCHES = 6
 
@@ -43,31 +42,22 @@ def train_network(
 
     averaged = AveragedModel(network, multi_avg_fn=average, use_buffers=True).requires_grad_(False)  # type: ignore[arg-type]
 
-    on_cpu = device.type == "cpu"
-    batches, validation = (
-        Batches(photos, PAIRS if on_cpu else GPU_PAIRS, VIEW_SIZE),
-        Batches(held_out, PAIRS, VIEW_SIZE),
-    )
-    stream: Iterator[Batch] | None = None
-
-    def losses(model: Network, batch: Batch) -> dict[str, Tensor]:
-        views, foreground, a_to_b = (upload(part, device) for part in batch)
-        return network_losses(model, views / 255, foreground, a_to_b, quality_loss)
+    def losses(model: Network, source: Sequence[np.ndarray], rng: np.random.Generator) -> dict[str, Tensor]:
+        pairs = PAIRS if device.type == "cpu" else GPU_PAIRS
+        chosen = np.resize(rng.choice(len(source), min(2 * pairs, len(source)), replace=False), (2, pairs))
+        made = [random_pair(rng, source[i], source[j], VIEW_SIZE, Distortion()) for i, j in chosen.T[: len(source)]]
+        views, foreground, a_to_b = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*made, strict=True))
+        return network_losses(model, torch.cat(views.unbind(1)), torch.cat(foreground.unbind(1)), a_to_b, quality_loss)
 
     def step(rng: np.random.Generator) -> dict[str, Tensor]:
-        nonlocal stream
         averaged.update_parameters(network)
-        if on_cpu:
-            return losses(network, batches.draw(rng))
-        if stream is None:
-            stream = batches.ahead(int(rng.integers(2**62)))
-        return losses(network, next(stream))
+        return losses(network, photos, rng)
 
     def report() -> dict[str, float]:
         model, rng = averaged.get_submodule("module"), np.random.default_rng(0)
         assert isinstance(model, Network)
         save_weights(out / "weights.safetensors", model)
-        recalls = [losses(model, validation.draw(rng))["recall"].item() for _ in range(VALIDATION_BATCHES)]
+        recalls = [losses(model, held_out, rng)["recall"].item() for _ in range(VALIDATION_BATCHES)]
         return {"validation recall": float(np.mean(recalls))}
 
     both = torch.nn.ModuleDict({"network": network, "averaged": averaged})

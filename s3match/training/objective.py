@@ -14,7 +14,6 @@ from s3match.training import losses
 
 KEYPOINT_AREA = 200  # px² of view for each keypoint
 SAME_POINT = 5.0  # px; closer points are not negatives for each other
-GROUP = 4  # pairs at most, whose points are negatives for each other
 CORRECT = 3.0  # px
 LOCALISATION_WEIGHT = 0.7
 ATTENDED_WEIGHT = 0.3
@@ -44,7 +43,7 @@ def _follow(points: Tensor, foreground: Tensor, a_to_b: Tensor) -> tuple[Tensor,
     def is_front(masks: Tensor, where: Tensor) -> Tensor:
         return gather(masks.flatten(1), where[..., 1].round().long() * size + where[..., 0].round().long())
 
-    back, front = transform(torch.cat([a_to_b, torch.linalg.inv_ex(a_to_b).inverse]), points[:, None]).unbind(1)
+    back, front = transform(torch.cat([a_to_b, a_to_b.inverse()]), points[:, None]).unbind(1)
     in_front = is_front(foreground, points)
     warped = torch.where(in_front[..., None], front, back)
     inside = ((warped >= RADIUS) & (warped <= size - 1 - RADIUS)).all(-1)
@@ -90,16 +89,13 @@ def network_losses(
     near = (_distances(in_a, in_a) < SAME_POINT) | (_distances(in_b, in_b) < SAME_POINT)
     ignored = (near | ~(usable[:, None] & usable[..., None])) & ~torch.eye(count, dtype=torch.bool, device=device)
     penalty = ignored * -25.0
-    # Negatives come from a group of pairs; context descriptors compare only within their pair.
-    group = max(number for number in range(1, GROUP + 1) if pairs % number == 0)
-    grouped_a, grouped_b = (fine.view(pairs // group, group * count, -1) for fine in (fine_a, fine_b))
+    # Negatives come from the whole batch; context descriptors compare only within their pair.
     with mixed:
-        group_logits = (SHARPNESS * grouped_a) @ grouped_b.mT
-    group_logits = group_logits.float()
-    own_pair = group_logits.detach().view(-1, group, count, group, count).diagonal(dim1=1, dim2=3).movedim(-1, 1)
-    pair_logits = own_pair.add_(penalty.view_as(own_pair)).flatten(0, 1)  # in place, so group_logits gets it too
+        batch_logits = (SHARPNESS * fine_a.flatten(0, 1)) @ fine_b.flatten(0, 1).T
+    batch_logits = batch_logits + torch.block_diag(*penalty)
+    pair_logits = batch_logits.detach().view(pairs, count, pairs, count).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
     result = {
-        "descriptor": losses.descriptor_loss(group_logits, usable.view(len(group_logits), -1)),
+        "descriptor": losses.descriptor_loss(batch_logits, usable.flatten()),
         "context": losses.descriptor_loss(pair_logits + CONTEXT_SHARPNESS * context_a @ context_b.mT, usable),
         "localisation": LOCALISATION_WEIGHT * losses.localisation_loss(logits, _other(warped), _other(shared)),
     }

@@ -38,7 +38,7 @@ def worst_pairs(path: Path, pairs: Sequence[Pair], outcomes: Sequence[Outcome], 
     worst = np.argsort(-errors, kind="stable")[:count]
     rows = (len(worst) + 1) // 2
     figure = Figure(figsize=(16, 3.6 * rows), layout="constrained")
-    for place, index in enumerate(worst, 1):
+    for place, index in enumerate(worst.tolist(), 1):
         pair, (record, matches) = pairs[index], outcomes[index]
         a, b = pair.a.pixels(), pair.b.pixels()
         canvas = np.full((max(len(a), len(b)), a.shape[1] + b.shape[1], 3), 255, np.uint8)

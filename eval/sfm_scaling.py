@@ -26,7 +26,7 @@ HEADER = ("Images", "Seconds", "ms an image", "Peak MB", "Work")
 
 def write_views(photos: Sequence[Path], count: int, folder: Path) -> None:
     rng, target = np.random.default_rng(0), corners(SIZE).astype(np.float32)
-    for number, photo in enumerate(rng.permutation(len(photos))[: -(-count // VIEWS)]):
+    for number, photo in enumerate(rng.permutation(len(photos))[: -(-count // VIEWS)].tolist()):
         image = read_rgb(photos[photo])
         for view in range(min(VIEWS, count - number * VIEWS)):
             shares = CROP * target / SIZE + rng.uniform(JITTER, 1 - CROP - JITTER, 2)

@@ -188,10 +188,12 @@ def _thinned(scene: Scene) -> Scene:
     lengths = np.bincount(np.concatenate(scene.tracks))
     priority = lengths.clip(max=LONG_TRACK) + 2 * np.random.default_rng(0).random(len(lengths))
     chosen = np.zeros(len(lengths), bool)
-    for (a, _), matches in sorted(scene.matches.items(), key=lambda item: len(item[1])):
-        tracks = scene.tracks[a][matches[:, 0]]
-        chosen[tracks[np.argsort(-priority[tracks])[:PLACING_MATCHES]]] = True
-    return replace(scene, matches={(a, b): m[chosen[scene.tracks[a][m[:, 0]]]] for (a, b), m in scene.matches.items()})
+    matched = {(a, b): scene.tracks[a][matches[:, 0]] for (a, b), matches in scene.matches.items()}
+    for tracks in sorted(matched.values(), key=len):
+        best = np.argsort(-priority[tracks])[:PLACING_MATCHES]
+        chosen[tracks[best]] = True
+    kept = {pair: chosen[tracks] for pair, tracks in matched.items()}
+    return replace(scene, matches={pair: matches[kept[pair]] for pair, matches in scene.matches.items()})
 
 
 def _map_globally(database: Path, calibration: Calibration) -> dict[int, pycolmap.Reconstruction]:

@@ -35,7 +35,7 @@ def overlap_score(points_a: Tensor, descriptors_a: Tensor, points_b: Tensor, des
 def learn_words(descriptors: np.ndarray) -> np.ndarray:
     """Centres (WORDS, D) of a sample of unit descriptors, by seeded k-means."""
     sample = torch.from_numpy(descriptors).float()
-    words = sample[np.random.default_rng(0).integers(len(sample), size=WORDS)]
+    words = sample[np.random.default_rng(0).integers(len(sample), size=WORDS).tolist()]
     for _ in range(KMEANS_STEPS):
         members = _members(sample, words)
         words = (members @ sample + words) / (members.sum(1, keepdim=True) + 1)

@@ -96,7 +96,7 @@ def choose_labelled(annotations: Sequence[Annotation], labels: int) -> list[Anno
     for annotation in annotations:
         turns.append(seen[annotation.kind] // 2)
         seen[annotation.kind] += 1
-    return [annotations[index] for index in np.argsort(turns, kind="stable")[:labels]]
+    return [annotations[index] for index in np.argsort(turns, kind="stable")[:labels].tolist()]
 
 
 def labelled_links(labelled: Sequence[Annotation]) -> list[Link]:

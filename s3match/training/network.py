@@ -45,7 +45,8 @@ def train_network(
     def losses(model: Network, source: Sequence[np.ndarray], rng: np.random.Generator) -> dict[str, Tensor]:
         pairs = PAIRS if device.type == "cpu" else GPU_PAIRS
         chosen = np.resize(rng.choice(len(source), min(2 * pairs, len(source)), replace=False), (2, pairs))
-        made = [random_pair(rng, source[i], source[j], VIEW_SIZE, Distortion()) for i, j in chosen.T[: len(source)]]
+        layers = chosen.T[: len(source)].tolist()
+        made = [random_pair(rng, source[back], source[front], VIEW_SIZE, Distortion()) for back, front in layers]
         views, foreground, a_to_b = (torch.from_numpy(np.stack(part)).to(device) for part in zip(*made, strict=True))
         return network_losses(model, torch.cat(views.unbind(1)), torch.cat(foreground.unbind(1)), a_to_b, quality_loss)
 

@@ -57,7 +57,7 @@ class Example(NamedTuple):
 @torch.no_grad()
 def make_example(network: Network, photos: Sequence[np.ndarray], rng: np.random.Generator) -> Example:
     settings = SIZES[rng.integers(len(SIZES))]
-    photo, *others = (photos[index] for index in rng.choice(len(photos), 3, replace=len(photos) < 3))
+    photo, *others = (photos[index] for index in rng.choice(len(photos), 3, replace=len(photos) < 3).tolist())
     scene = random_scene(rng, photo, others, settings.max_size)
     features = extract(network, "", [prepare(Grey(pixels, None), settings.max_size) for pixels in scene[:2]], settings)
     probed = rng.random() < PROBED

@@ -49,8 +49,8 @@ def random_homographies(rng: Generator, shape: tuple[int, ...], size: int, most:
     for side in (-0.7, 0.7):
         # Cameras mostly move sideways, which foreshortens near the horizontal.
         axis = _rotation(rng.normal(0, 25) if rng.random() < 0.6 else rng.uniform(0, 180))
-        stretch = _factor(rng, most.stretch) ** 0.5
-        view = axis.T @ np.diag([stretch, 1 / stretch, 1] * np.array([*[_factor(rng, most.zoom)] * 2, 1])) @ axis
+        stretch, own_zoom = _factor(rng, most.stretch) ** 0.5, _factor(rng, most.zoom)
+        view = axis.T @ np.diag([stretch * own_zoom, 1 / stretch * own_zoom, 1]) @ axis
         view = _rotation(rng.uniform(-1, 1) * most.turn * rng.choice([0.3, 1, 1])) @ view
         tilt = np.eye(3)
         tilt[2, :2] = rng.uniform(-1, 1, 2) * most.perspective / size

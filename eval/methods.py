@@ -46,7 +46,7 @@ def parse(name: str) -> tuple[str, dict[str, Any]]:
             raise ValueError(f"{item!r} in {name!r} should be setting=value")
         try:
             settings[key] = ast.literal_eval(value)
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             settings[key] = value
     return base, settings
 

@@ -40,7 +40,7 @@ class Runner:
             threads = max(1, (os.cpu_count() or 1) // jobs)
             self.pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _limit_threads, (threads,))
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self) -> Runner:
         return self
 
     def __exit__(self, *exception: object) -> None:

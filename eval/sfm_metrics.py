@@ -21,7 +21,7 @@ def read_poses(path: Path) -> dict[str, np.ndarray]:
     return {name: np.array(numbers[9:], float).reshape(4, 4) for name, *numbers in filter(None, lines)}
 
 
-def pose_errors(model: "pycolmap.Reconstruction", poses: dict[str, np.ndarray]) -> list[float]:
+def pose_errors(model: pycolmap.Reconstruction, poses: dict[str, np.ndarray]) -> list[float]:
     """In degrees, of the relative pose of each pair of `poses`. An unregistered image fails its pairs."""
     found = {image.name: image.cam_from_world() for image in map(model.image, model.reg_image_ids())}
     errors = []
@@ -34,5 +34,5 @@ def pose_errors(model: "pycolmap.Reconstruction", poses: dict[str, np.ndarray]) 
     return errors
 
 
-def pose_auc(model: "pycolmap.Reconstruction", poses: dict[str, np.ndarray]) -> float:
+def pose_auc(model: pycolmap.Reconstruction, poses: dict[str, np.ndarray]) -> float:
     return auc(pose_errors(model, poses), AUC_DEGREES)

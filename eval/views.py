@@ -82,7 +82,7 @@ class View:
     shrink: float = 1
 
     @classmethod
-    def stored(cls, path: Path) -> "View":
+    def stored(cls, path: Path) -> View:
         return cls(path, stored_size(path))
 
     def pixels(self) -> np.ndarray:

@@ -3,16 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, islice
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 SLOT_MULTIPLE = 64  # sizes are rounded up to it, so that they divide into groups, and few sizes occur
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Fields = TypeVar("Fields", bound=tuple[Tensor, ...])
 
 
 def whole_slots(count: int) -> int:
@@ -28,16 +24,16 @@ def stack(tensors: Sequence[Tensor], fill: float = 0) -> Tensor:
     return padded[0][None] if len(padded) == 1 else torch.stack(padded)
 
 
-def join(rows: Sequence[Fields]) -> Fields:
+def join[Fields: tuple[Tensor, ...]](rows: Sequence[Fields]) -> Fields:
     """One named tuple of batches, padded with zeros, from one for each pair."""
     return type(rows[0])(*map(stack, zip(*rows, strict=True)))
 
 
-def split(batch: Fields) -> list[Fields]:
+def split[Fields: tuple[Tensor, ...]](batch: Fields) -> list[Fields]:
     return [type(batch)(*row) for row in zip(*(values.unbind() for values in batch), strict=True)]
 
 
-def in_groups(
+def in_groups[Item, Result](
     run: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], keys: Sequence[Hashable]
 ) -> list[Result]:
     """The result for each item, from one call of `run` for all that share a key."""
@@ -48,14 +44,18 @@ def in_groups(
     return [next(results[key]) for key in keys]
 
 
-def revise(run: Callable[[list[Item]], Sequence[Item]], items: Sequence[Item], chosen: Sequence[bool]) -> list[Item]:
+def revise[Item](
+    run: Callable[[list[Item]], Sequence[Item]], items: Sequence[Item], chosen: Sequence[bool]
+) -> list[Item]:
     """`items`, with the chosen ones replaced by one call of `run`."""
     wanted = [item for item, flag in zip(items, chosen, strict=True) if flag]
     results = iter(run(wanted) if wanted else ())
     return [next(results) if flag else item for item, flag in zip(items, chosen, strict=True)]
 
 
-def nested(run: Callable[[list[Item]], Sequence[Result]], lists: Sequence[Sequence[Item]]) -> list[list[Result]]:
+def nested[Item, Result](
+    run: Callable[[list[Item]], Sequence[Result]], lists: Sequence[Sequence[Item]]
+) -> list[list[Result]]:
     """The results for lists of items, from one call of `run`."""
     results = iter(run(list(chain.from_iterable(lists))) if any(lists) else ())
     return [list(islice(results, len(items))) for items in lists]

@@ -26,7 +26,7 @@ def add_matcher_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-size", type=int, metavar="PX", help="the longer side that the network sees")
 
 
-def new_matcher(options: argparse.Namespace) -> "Matcher":
+def new_matcher(options: argparse.Namespace) -> Matcher:
     sizes = {"max_keypoints": options.max_keypoints, "max_size": options.max_size}
     return s3match.Matcher(options.preset, options.device, options.weights, **sizes)
 

@@ -71,7 +71,7 @@ def _orientation(tag: object) -> int:
 def _exif_orientation(image: Image.Image) -> int:
     try:
         return _orientation(image.getexif().get(ExifTags.Base.Orientation))
-    except (SyntaxError, struct.error):  # viewers show a photo with damaged EXIF as it is stored
+    except SyntaxError, struct.error:  # viewers show a photo with damaged EXIF as it is stored
         return 1
 
 
@@ -80,7 +80,7 @@ def naming_damage(name: object) -> Iterator[None]:
     """Decoders raise many kinds of error on damaged data; users get one."""
     try:
         yield
-    except (ImageError, MemoryError):
+    except ImageError, MemoryError:
         raise
     except UnidentifiedImageError as error:
         raise ImageError(f"{name} is not an image, or is damaged") from error
@@ -122,7 +122,7 @@ def _pillow_header(file: BinaryIO, path: FilePath) -> ImageFile.ImageFile:
 
 
 @contextmanager
-def _tiff_page(file: BinaryIO, path: FilePath) -> Iterator["TiffPage"]:
+def _tiff_page(file: BinaryIO, path: FilePath) -> Iterator[TiffPage]:
     import tifffile
 
     with tifffile.TiffFile(file, name="image") as tiff:
@@ -154,7 +154,7 @@ def from_pillow(image: Image.Image) -> np.ndarray:
     return turn_upright(np.asarray(image), orientation)
 
 
-def _tiff_pixels(page: "TiffPage") -> np.ndarray | None:
+def _tiff_pixels(page: TiffPage) -> np.ndarray | None:
     """Pixels of a grey or RGB TIFF of any depth, which Pillow and OpenCV each get wrong in some layouts."""
     from tifffile import COMPRESSION, PHOTOMETRIC
 

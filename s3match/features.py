@@ -78,7 +78,7 @@ class Features:
         save_tensors(path, "features", FORMAT, arrays, settings)
 
     @classmethod
-    def load(cls, path: FilePath) -> "Features":
+    def load(cls, path: FilePath) -> Features:
         arrays, settings = load_tensors(path, "features", FORMAT)
         try:
             _check_layout(arrays, settings)

@@ -29,7 +29,7 @@ class Found(NamedTuple):
     solver: str
 
     @classmethod
-    def nothing(cls, solver: str) -> "Found":
+    def nothing(cls, solver: str) -> Found:
         points = np.zeros((0, 2), np.float32)
         return cls(points.astype(np.int64), points, points, points[:, 0], solver)
 
@@ -94,7 +94,7 @@ class Matches:
                 np.savetxt(file, np.column_stack(list(arrays.values())), "%.9g", ",", header=_CSV_HEADER, comments="")
 
     @classmethod
-    def load(cls, path: FilePath) -> "Matches":
+    def load(cls, path: FilePath) -> Matches:
         """A file that `save` wrote. CSV holds neither `solver` nor `pixel`."""
         suffix, data = check_suffix(path), Path(path).read_bytes()
         try:

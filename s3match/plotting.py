@@ -22,7 +22,7 @@ class Backdrop(NamedTuple):
     size: tuple[int, int]  # width and height of the upright original
     grey: np.ndarray  # (h, w) uint8, or the bytes (n,) of its JPEG
 
-    def compressed(self) -> "Backdrop":
+    def compressed(self) -> Backdrop:
         """A tenth of the memory, for long lists of results."""
         return self._replace(grey=cv2.imencode(".jpg", self.grey, [cv2.IMWRITE_JPEG_QUALITY, 70])[1].ravel())
 

@@ -6,14 +6,14 @@ Pair (i, i') has index i * n_b + i'. Only the symmetric part of W counts in xᵀ
 import sys
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.linalg.blas import ssymv
 
-AffinityLike: TypeAlias = ArrayLike | sparse.sparray | sparse.spmatrix  # torch tensors are array-like
+type AffinityLike = ArrayLike | sparse.sparray | sparse.spmatrix  # torch tensors are array-like
 
 MAX_SPARSE_ENTRIES = 100_000_000
 MAX_DENSE_PAIRS = 2**15  # 4 GiB in float32

@@ -6,7 +6,7 @@ Scaling the rows and columns of S to equal sums weakens the edges that resemble 
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +18,13 @@ from s3match.graph.affinity import BLOCK, DENSE_SHARE, Affinity, DenseAffinity, 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Vector = TypeVar("Vector", "Tensor", NDArray)
-
 ROUNDS = 3
 # Slack is in units of a perfect similarity, 1.
 PARTIAL_SLACK = 2.0  # where each edge is compared with few others
 FULL_SLACK = 1e-15  # where it is compared with many: only keeps the weights finite
 
 
-def balancing_weights(
+def balancing_weights[Vector: (Tensor, NDArray)](
     times: Callable[[Vector], Vector],
     transposed_times: Callable[[Vector], Vector],
     ones: Vector,

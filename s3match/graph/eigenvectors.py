@@ -4,14 +4,17 @@ Cour, Srinivasan and Shi, "Balanced Graph Matching".
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from s3match.graph.affinity import Affinity
-from s3match.graph.balancing import Vector
 from s3match.graph.rounding import Degrees
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TOLERANCE = 1e-3  # of an eigenvector's residual, relative to its eigenvalue
 BOUND_TOLERANCE = 1e-5
@@ -19,7 +22,7 @@ LANCZOS_VECTORS = 8
 TINY = 1e-30
 
 
-def degree_correction(count: Vector, slack: float) -> Callable[[Vector], Vector]:
+def degree_correction[Vector: (Tensor, NDArray)](count: Vector, slack: float) -> Callable[[Vector], Vector]:
     """For one graph's constraints Cx = tb, with t free: what P takes from each candidate, given its node's degree.
 
     `count` (..., n) is the number of candidates at each node. C has disjoint rows, so CCᵀ is diagonal and nothing needs

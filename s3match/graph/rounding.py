@@ -27,7 +27,7 @@ class Degrees:
         return 1 - self.matches / (self.n_a * self.limit_a), 1 - self.matches / (self.n_b * self.limit_b)
 
     @property
-    def transposed(self) -> "Degrees":
+    def transposed(self) -> Degrees:
         return Degrees(self.n_b, self.n_a, self.limit_b, self.limit_a)
 
 

@@ -25,14 +25,14 @@ class Annotation:
     points: np.ndarray  # (N, 2)
     names: tuple[str, ...]
 
-    def reordered(self, order: np.ndarray) -> "Annotation":
+    def reordered(self, order: np.ndarray) -> Annotation:
         return replace(self, points=self.points[order], names=tuple(self.names[index] for index in order))
 
-    def by_position(self) -> "Annotation":
+    def by_position(self) -> Annotation:
         """The order of landmarks in a file gives away their correspondence; this order does not depend on it."""
         return self.reordered(np.lexsort(self.points.T))
 
-    def shared_with(self, other: "Annotation") -> np.ndarray:
+    def shared_with(self, other: Annotation) -> np.ndarray:
         """The true matches (K, 2)."""
         return np.argwhere(np.array(self.names)[:, None] == np.array(other.names))
 

@@ -66,7 +66,7 @@ class IntegerUNet(UNet):
             )
             for level, below, stream in zip(unet.encoder, [half, *streams], streams, strict=False)
         )
-        self.lateral = nn.ModuleList(map(IntegerConv, _convolutions(unet.lateral), streams[1:]))
+        self.lateral = nn.ModuleList(map(IntegerConv, _convolutions(unet.lateral), streams[1:], strict=True))
         self.skip = IntegerConv(_convolutions(unet.skip)[0], streams[0])
         self.score_half = IntegerConv(_convolutions(unet.score_half)[0], half)
         self.score_quarter = unet.score_quarter

@@ -40,7 +40,7 @@ class Network(nn.Module):
         """A tensor of the device and type that attention and matching compute in."""
         return self.attend.embed.weight
 
-    def freeze(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> "Network":
+    def freeze(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> Network:
         """Prepare for inference, in place and for good. `int8` applies where the device supports it."""
         self.eval()
         for module in list(self.modules()):

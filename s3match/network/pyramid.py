@@ -56,7 +56,7 @@ class UNet(nn.Module):
     def __init__(self, channels: tuple[int, ...], blocks: tuple[int, ...], decoder: int = 16) -> None:
         super().__init__()
         self.stem: nn.Module = nn.Conv2d(1, channels[0], 4, 2, 1)
-        self.encoder = nn.ModuleList(map(_level, channels, channels[1:], blocks))
+        self.encoder = nn.ModuleList(map(_level, channels[:-1], channels[1:], blocks, strict=True))
         self.lateral = nn.ModuleList(nn.Conv2d(width, decoder, 1) for width in channels[2:])
         self.skip: nn.Module = nn.Conv2d(channels[1], decoder, 3, padding=1)
         self.score_quarter = nn.Conv2d(decoder, 16, 3, padding=1)

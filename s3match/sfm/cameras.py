@@ -29,7 +29,7 @@ class Calibration:
     def fixed_ids(self) -> set[int]:
         return {self.cameras[index].camera_id for index in self.known}
 
-    def split(self, groups: Mapping[int, Hashable]) -> "Calibration":
+    def split(self, groups: Mapping[int, Hashable]) -> Calibration:
         """With the guessed photos sharing a camera only if they also have the same value in `groups`."""
         keys = [(camera.camera_id, groups[i] if i in self.guessed else None) for i, camera in enumerate(self.cameras)]
         return Calibration(_numbered(keys, dict(zip(keys, self.cameras, strict=True))), self.known, frozenset())

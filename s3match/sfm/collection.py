@@ -97,13 +97,13 @@ class Collection:
         """None for a result that is missing, or that a power cut damaged."""
         try:
             return self._recipe.load(kind, key)[0]
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return None
 
     def _is_extracted(self, photo: Photo) -> bool:
         try:
             Features.load(self._recipe.file("features", jobs.photo_key(photo)))
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return False
         return self._read("sketch", jobs.photo_key(photo)) is not None
 

@@ -48,7 +48,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add("--quiet", dest="progress", action="store_false", help="show no progress bars")
 
 
-def _run(function: Callable[..., "Result"], given: argparse.Namespace, *own: str) -> None:
+def _run(function: Callable[..., Result], given: argparse.Namespace, *own: str) -> None:
     logging.basicConfig(format="s3match: %(message)s")
     options: dict[str, Any] = {name: getattr(given, name) for name in (*own, *(f.name for f in fields(Options)))}
     start = time.perf_counter()

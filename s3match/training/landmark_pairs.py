@@ -153,7 +153,7 @@ def random_batch(rng: Generator, objects: list[Views], links: Sequence[Link], re
 
     # Without outliers, appearance alone would solve the training objects, so features are read a little astray.
     astray = rng.normal(0, FEATURE_NOISE * clean * rng.random((PAIRS, 1, 1)) ** 2, points.shape)
-    features_a, features_b = map(sample, placed.patches, points + points.new_tensor(astray))
+    features_a, features_b = map(sample, placed.patches, points + points.new_tensor(astray), strict=True)
     rate = torch.as_tensor(rng.random((PAIRS, 1)) < MIXED, device=device) * recipe.mix_rate
     mixed, partner = mix_nodes(features_a.flatten(2), valid[0], rate)
     a = Landmarks(placed.patches[0], mixed.view_as(features_a), standardise(points[0], valid[0].float()), valid[0])
